@@ -1,0 +1,76 @@
+// Turns an op's tensors into the views that kernels take. Python has already checked what a user
+// can get wrong; the checks here make sure that no call of a private op reads or writes astray.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cpu/kernels.h"
+
+namespace ff::bindings {
+
+using cpu::Index;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+// Raises ValueError in Python.
+[[noreturn]] void reject(const char* name, const std::string& problem);
+
+inline void require(bool condition, const char* name, const char* problem) {
+  if (!condition) reject(name, problem);
+}
+
+// A tensor argument, perhaps absent. Accessors of an absent one return an absent view.
+class Argument {
+ public:
+  enum Use { kInput, kMask, kOutput };
+
+  Argument(const char* name, const Tensor* tensor, Use use);
+
+  // All leading dimensions as rows, which must be evenly spaced.
+  cpu::Matrix matrix() const;
+  cpu::Matrix matrix(Index rows, Index cols) const;
+  // A vector, repeated on `rows` rows.
+  cpu::Matrix vector(Index cols, Index rows = 1) const;
+
+  // Up to four dimensions; or (tokens, heads, width), as one sample, if `packed`.
+  cpu::MatrixGrid grid(bool packed = false) const;
+  // The same, of a given shape, to which an input may broadcast.
+  cpu::MatrixGrid grid(Index samples, Index heads, Index rows, Index cols,
+                       bool packed = false) const;
+  cpu::MatrixGrid grid_like(const cpu::MatrixGrid& other, bool packed = false) const {
+    return grid(other.samples, other.heads, other.first.rows, other.first.cols, packed);
+  }
+
+ private:
+  [[noreturn]] void reject_shape(std::initializer_list<Index> expected) const;
+
+  const char* name_;
+  Use use_;
+  char* data_ = nullptr;
+  cpu::Dtype dtype_ = cpu::Dtype::kAbsent;
+  Index rank_ = 0;
+  const Index *sizes_ = nullptr, *strides_ = nullptr;
+};
+
+inline const Tensor* pointer_to(const Tensor& tensor) { return &tensor; }
+inline const Tensor* pointer_to(const OptionalTensor& tensor) {
+  return tensor ? &*tensor : nullptr;
+}
+
+#define FF_INPUT(tensor) Argument(#tensor, pointer_to(tensor), Argument::kInput)
+#define FF_MASK(tensor) Argument(#tensor, pointer_to(tensor), Argument::kMask)
+#define FF_OUTPUT(tensor) Argument(#tensor, pointer_to(tensor), Argument::kOutput)
+
+cpu::Dropout dropout_from(const OptionalTensor& seed, double probability);
+cpu::Activation activation_from(int64_t code);
+
+// A checked copy of cumulative sequence lengths over `tokens` tokens.
+std::vector<Index> offsets_from(const char* name, const Tensor& offsets, Index tokens,
+                                Index longest);
+
+}  // namespace ff::bindings

@@ -1,0 +1,11 @@
+#include "cpu/entry_points.h"
+
+namespace ff::cpu::FF_ISA {
+
+extern const Kernels kKernels{
+    softmax_forward,   softmax_backward, attention_forward, attention_backward, add_norm_forward,
+    add_norm_backward, linear,           feed_forward,      activation_forward, activation_backward,
+    multiply_add_loop,
+};
+
+}  // namespace ff::cpu::FF_ISA

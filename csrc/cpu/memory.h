@@ -1,0 +1,30 @@
+// Scratch memory, huge pages and cache sizes.
+#pragma once
+
+#include "cpu/matrix.h"
+
+namespace ff::cpu {
+
+// Uninitialised floats, aligned to a cache line. Each thread keeps a stack of buffers between
+// calls, so instances must live on the call stack.
+class Scratch {
+ public:
+  explicit Scratch(Index floats);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  FF_INLINE float* data() const { return data_; }
+
+ private:
+  float* data_;
+};
+
+// Asks for huge pages behind a large output that is about to be written in full. Faulting in fresh
+// memory 4 KB at a time takes several times longer than computing a softmax on it.
+void prepare_output(void* data, Index bytes);
+
+// The size of one core's second-level cache.
+Index l2_cache_bytes();
+
+}  // namespace ff::cpu

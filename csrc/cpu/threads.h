@@ -1,0 +1,62 @@
+// Running work on the host's thread pool.
+#pragma once
+
+#include "cpu/matrix.h"
+
+namespace ff::cpu {
+
+// The host program defines these two, so the kernels need no torch header.
+Index thread_count();
+void run_workers(Index workers, void (*work)(Index begin, Index end, void* context), void* context);
+
+// Waking a thread takes about a microsecond: give each at least this many cycles of work.
+inline constexpr double kCyclesPerWorker = 8000;
+
+FF_INLINE Index workers_for(double cycles, Index most) {
+  if (cycles < 2 * kCyclesPerWorker || most < 2) return 1;
+  return min(min(thread_count(), most), static_cast<Index>(cycles / kCyclesPerWorker));
+}
+
+// Calls work(0) to work(workers - 1). They may run one after another, so none may wait for another.
+template <class Work>
+FF_INLINE void parallel(Index workers, Work work) {
+  if (workers == 1) return work(0);
+  run_workers(
+      workers,
+      [](Index begin, Index end, void* context) {
+        for (Index worker = begin; worker < end; ++worker) (*static_cast<Work*>(context))(worker);
+      },
+      &work);
+}
+
+struct Range {
+  Index begin, end;
+
+  FF_INLINE Index size() const { return end - begin; }
+};
+
+// One of `parts` near-equal shares of [0, total), cut at multiples of `unit`.
+FF_INLINE Range share(Index total, Index part, Index parts, Index unit = 1) {
+  const Index units = ceil_div(total, unit);
+  return {min(total, units * part / parts * unit), min(total, units * (part + 1) / parts * unit)};
+}
+
+// The block size, at most about `limit`, that cuts `total` into near-equal blocks.
+FF_INLINE Index even_block(Index total, Index limit, Index unit = 1) {
+  return total == 0 ? unit : round_up(ceil_div(total, ceil_div(total, limit)), unit);
+}
+
+// Hands out tasks of uneven size. A task's result must not depend on the thread that takes it.
+class TaskQueue {
+ public:
+  FF_INLINE explicit TaskQueue(Index tasks) : tasks_(tasks) {}
+  FF_INLINE bool take(Index& task) {
+    task = __atomic_fetch_add(&next_, 1, __ATOMIC_RELAXED);
+    return task < tasks_;
+  }
+
+ private:
+  Index tasks_, next_ = 0;
+};
+
+}  // namespace ff::cpu

@@ -1,0 +1,168 @@
+"""The SIMD kernels of csrc/cpu. The bindings in csrc/bindings give each one's arguments."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+try:
+    import fusedformer._C as extension
+except ImportError as error:
+    raise ImportError(
+        f"fusedformer's compiled extension is missing or does not load with torch "
+        f"{torch.__version__} ({error}). Build it with `pip install .` in the source folder."
+    ) from error
+
+if _requested := os.environ.get("FUSEDFORMER_CPU_ISA"):
+    extension.select_instruction_set(_requested)
+
+
+@contextmanager
+def instruction_set(name: str) -> Iterator[None]:
+    """Force the CPU kernels' instruction set, in the whole process."""
+    previous = extension.active_instruction_set()
+    extension.select_instruction_set(name)
+    try:
+        yield
+    finally:
+        extension.select_instruction_set(previous)
+
+
+_library = torch.library.Library("fusedformer", "FRAGMENT")
+
+
+def _kernel(name: str) -> Callable[..., None]:
+    # Autograd is handled above the kernels, so the dispatcher's default handler is wasted time.
+    for key in ("Autograd", "ADInplaceOrView"):
+        _library.impl(f"{name}_cpu", torch.library.fallthrough_kernel, key)
+    return getattr(torch.ops.fusedformer, f"{name}_cpu").default._op
+
+
+softmax_forward = _kernel("softmax_forward")
+softmax_backward = _kernel("softmax_backward")
+add_norm_forward = _kernel("add_norm_forward")
+add_norm_backward = _kernel("add_norm_backward")
+activation_forward = _kernel("activation_forward")
+activation_backward = _kernel("activation_backward")
+attention_forward = _kernel("attention_forward")
+_attention_backward = _kernel("attention_backward")
+_linear = _kernel("linear")
+_qkv = _kernel("qkv")
+_matmul = _kernel("matmul")
+_feed_forward = _kernel("feed_forward")
+
+_HAS_BFLOAT16_PRODUCTS = extension.has_bfloat16_products()
+
+
+def _torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
+    """Native bfloat16 products have twice the float32 rate, once there is enough work to start."""
+    return (
+        x.dtype is torch.bfloat16
+        and _HAS_BFLOAT16_PRODUCTS
+        and x.numel() >= 24 * x.shape[-1]
+        and x.numel() * weight.numel() > x.shape[-1] << 22
+        and extension.active_instruction_set() == "avx512"
+        and torch.backends.mkldnn.enabled
+    )
+
+
+def _torch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    rows, result = x.reshape(-1, x.shape[-1]), out.view(-1, out.shape[-1])
+    if bias is None:
+        torch.mm(rows, weight.t(), out=result)
+    else:
+        torch.addmm(bias, rows, weight.t(), out=result)
+    return out
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+    if _torch_multiplies_faster(a, b):
+        out.addmm_(a, b, beta=int(accumulate))
+    else:
+        _matmul(a, b, out, accumulate)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, pre: Tensor | None, activation: int
+) -> None:
+    if not _torch_multiplies_faster(x, weight):
+        _linear(x, weight, bias, out, pre, activation)
+        return
+    product = _torch_linear(x, weight, bias, out if pre is None else pre)
+    if activation:
+        activation_forward(product, None, None, out, activation, 0.0)
+
+
+def qkv(x: Tensor, *tensors: Any) -> None:
+    """`tensors` are three weights, each followed by its bias, and then three outputs."""
+    if not _torch_multiplies_faster(x, tensors[0]):
+        _qkv(x, *tensors)
+        return
+    for weight, bias, out in zip(tensors[0:6:2], tensors[1:6:2], tensors[6:], strict=True):
+        linear(x, weight, bias, out, None, 0)
+
+
+def feed_forward(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    up: Tensor | None,
+    seed: Tensor | None,
+    out: Tensor,
+    pre: Tensor | None,
+    gate: Tensor | None,
+    activation: int,
+    dropout_p: float,
+) -> None:
+    if not _torch_multiplies_faster(x, w1):
+        _feed_forward(x, w1, b1, w2, b2, up, seed, out, pre, gate, activation, dropout_p)
+        return
+    hidden = x.new_empty(x.numel() // x.shape[-1], w1.shape[0])
+    if up is not None:
+        gate = _torch_linear(x, up, None, torch.empty_like(hidden) if gate is None else gate)
+    pre = _torch_linear(x, w1, b1, hidden if pre is None else pre)
+    activation_forward(pre, gate, seed, hidden, activation, dropout_p)
+    linear(hidden, w2, b2, out, None, 0)
+
+
+def attention_backward(
+    grad_out: Tensor, saved: tuple[Any, ...], grads: list[Tensor | None], *options: Any
+) -> None:
+    """Where heads share keys, values or a bias, the kernel leaves partial sums to add up."""
+    query, _, _, bias, cu_seq_q = saved[:5]
+    heads = query.shape[1]  # in both layouts
+    grad_query, grad_key, grad_value, grad_bias = grads
+
+    def per_head(grad: Tensor | None) -> Tensor | None:
+        if grad is None or grad.shape[1] == heads:
+            return grad
+        return grad.new_empty(grad.shape[0], heads, *grad.shape[2:], dtype=torch.float32)
+
+    key_sums, value_sums, bias_sums = per_head(grad_key), per_head(grad_value), None
+    if grad_bias is not None:
+        samples = query.shape[0] if cu_seq_q is None else cu_seq_q.numel() - 1
+        shape = (1, 1, 1, 1, *bias.shape)[-4:] if cu_seq_q is None else (1, heads, 1, bias.shape[1])
+        bias_sums = _bias_sums(shape, samples, heads)
+    _attention_backward(grad_out, *saved, grad_query, key_sums, value_sums, bias_sums, *options)
+
+    for grad, sums in ((grad_key, key_sums), (grad_value, value_sums)):
+        if grad is not None and sums is not None and sums is not grad:
+            grad.copy_(sums.unflatten(1, (grad.shape[1], heads // grad.shape[1])).sum(2))
+    if grad_bias is not None and bias_sums is not None:
+        grad_bias.copy_(bias_sums.sum_to_size(shape).view(bias.shape))
+
+
+def _bias_sums(shape: tuple[int, ...], samples: int, heads: int) -> Tensor:
+    """Zeros for a bias's gradient, with enough copies of a shared one to occupy every thread."""
+    threads = torch.get_num_threads()
+    sample_groups, head_groups, rows, cols = shape
+    if sample_groups == 1:
+        sample_groups = max(1, min(samples, -(-threads // max(head_groups, 1))))
+    if head_groups == 1:
+        head_groups = max(1, min(heads, -(-threads // max(sample_groups, 1))))
+    return torch.zeros(sample_groups, head_groups, rows, cols, dtype=torch.float32, device="cpu")

@@ -1,0 +1,179 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.ops.arguments import (
+    autocast_wider,
+    dropout_seed,
+    evenly_spaced,
+    floating_shape,
+    invalid,
+)
+from fusedformer.ops.op import Gradients, Op, Tensors, differentiate
+from fusedformer.reference import add_norm as reference
+from fusedformer.reference.dropout import dropout
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    dropout_p: float = 0.0,
+    return_sum: bool = False,
+) -> Any:
+    """`LayerNorm(dropout(x) + residual)` over the last axis, in one pass over memory.
+
+    Returns a tensor, or with `return_sum` that and the sum, which a pre-norm stack carries on.
+    """
+    return _add_norm(_layer_norm, x, residual, weight, bias, eps, dropout_p, return_sum)
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    dropout_p: float = 0.0,
+    return_sum: bool = False,
+) -> Any:
+    """`add_layer_norm` without centring or bias, as in T5."""
+    return _add_norm(_rms_norm, x, residual, weight, None, eps, dropout_p, return_sum)
+
+
+def _add_norm(
+    op: "_AddNorm",
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    dropout_p: float,
+    return_sum: bool,
+) -> Tensor | tuple[Tensor, Tensor]:
+    shape = floating_shape(op.name, "x", x, 1)
+    dtype = x.dtype
+    if residual is not None:
+        if floating_shape(op.name, "residual", residual, 0) != shape:
+            x, residual = _broadcast(op.name, x, residual)
+            shape = x.shape
+        if residual.dtype != dtype and (dtype := torch.result_type(x, residual)) == torch.float64:
+            x = x.double()  # so that the reference is chosen
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None and not (
+            isinstance(parameter, Tensor)
+            and parameter.shape == (shape[-1],)
+            and parameter.is_floating_point()
+            and (parameter.dtype != torch.float64 or dtype == torch.float64)
+        ):
+            raise invalid(op.name, name, f"be a vector of {shape[-1]} {dtype} values", parameter)
+    if not eps >= 0:
+        raise invalid(op.name, "eps", "not be negative", eps)
+    seed = dropout_seed(op.name, dropout_p, x)
+    # Without residual or dropout the sum is x itself, which is not copied.
+    wants_sum = return_sum and (residual is not None or seed is not None)
+    results = op.run(x, residual, weight, bias, seed, eps, dropout_p, wants_sum)
+    out = autocast_wider(results[0]) if torch._C._is_any_autocast_enabled() else results[0]
+    return (out, results[1] if wants_sum else x) if return_sum else out
+
+
+def _broadcast(op: str, x: Tensor, residual: Tensor) -> Sequence[Tensor]:
+    for size, other in zip(x.shape[::-1], residual.shape[::-1], strict=False):
+        if size != other and size != 1 and other != 1:
+            raise invalid(op, "residual", f"broadcast with x's shape {tuple(x.shape)}", residual)
+    return torch.broadcast_tensors(x, residual)
+
+
+class _AddNorm(Op):
+    """Backward keeps only the sum. As a result of the op it also carries second-order gradients."""
+
+    tensors = ("x", "residual?", "weight?", "bias?", "seed?")
+    options = "float eps, float dropout_p, bool wants_sum"
+    differentiable = 2
+
+    def __init__(self, name: str, centered: bool) -> None:
+        super().__init__(name)
+        self.centered = centered
+
+    def reference(self, *args: Any) -> Tensors:
+        x, residual, weight, bias, seed, eps, dropout_p, _ = args
+        return reference.add_norm(x, residual, weight, bias, seed, eps, self.centered, dropout_p)
+
+    def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
+        x, residual, weight, bias, seed, eps, dropout_p, wants_sum = args
+        if residual is None or residual.dtype == x.dtype:
+            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        else:
+            out = x.new_empty(x.shape, dtype=torch.result_type(x, residual))
+        keeps_sum = wants_sum or (training and (residual is not None or seed is not None))
+        total = torch.empty_like(out) if keeps_sum else None
+        residual = None if residual is None else evenly_spaced(residual)
+        kernels.add_norm_forward(
+            evenly_spaced(x),
+            residual,
+            weight,
+            bias,
+            seed,
+            out,
+            total,
+            eps,
+            self.centered,
+            dropout_p,
+        )
+        return (out,) if total is None else (out, total)
+
+    def save(self, inputs: tuple[Any, ...], results: Tensors) -> tuple[Any, ...]:
+        return results[1] if len(results) > 1 else inputs[0], *inputs[2:]
+
+    def backward(
+        self, kernels: Any, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
+    ) -> Gradients:
+        total, weight, bias, seed = saved
+        eps, dropout_p, _ = options
+        grad_out = torch.zeros_like(total) if grads[0] is None else grads[0]
+        grad_sum = evenly_spaced(grads[1]) if len(grads) > 1 and grads[1] is not None else None
+        shared = seed is None and needs[0] and needs[1]  # without dropout the two are equal
+        grad_x = total.new_empty(total.shape) if needs[0] else None
+        grad_residual = total.new_empty(total.shape) if needs[1] and not shared else None
+        grad_weight = weight.new_empty(weight.shape) if needs[2] else None
+        grad_bias = bias.new_empty(bias.shape) if needs[3] else None
+        kernels.add_norm_backward(
+            evenly_spaced(grad_out),
+            grad_sum,
+            evenly_spaced(total),
+            weight,
+            seed,
+            grad_x,
+            grad_residual,
+            grad_weight,
+            grad_bias,
+            eps,
+            self.centered,
+            dropout_p,
+        )
+        return grad_x, grad_x if shared else grad_residual, grad_weight, grad_bias
+
+    def reference_backward(
+        self, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
+    ) -> Gradients:
+        eps, dropout_p, _ = options
+        grad, grad_weight, grad_bias = differentiate(
+            lambda total, weight, bias: (
+                reference.normalize(total, weight, bias, eps, self.centered),
+                total,
+            ),
+            saved[:3],
+            (needs[0] or needs[1], *needs[2:4]),
+            grads,
+        )
+        grad_x = dropout(grad, saved[3], dropout_p) if needs[0] and grad is not None else None
+        return grad_x, grad if needs[1] else None, grad_weight, grad_bias
+
+
+_layer_norm = _AddNorm("add_layer_norm", centered=True)
+_rms_norm = _AddNorm("add_rms_norm", centered=False)

@@ -1,0 +1,97 @@
+"""Checks and conversions that several ops apply to their arguments."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.reference.activation import NAMES
+
+_ACTIVATION_CODES = {name: code for code, name in enumerate(NAMES)}
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """Invalid input. Also a RuntimeError, which is what the torch functions replaced here raise."""
+
+
+def described(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return repr(value)
+
+
+def invalid(op: str, name: str, requirement: str, value: Any) -> ArgumentError:
+    return ArgumentError(f"{op}: {name} must {requirement}, but is {described(value)}")
+
+
+def floating_shape(op: str, name: str, x: Tensor, least_rank: int) -> torch.Size:
+    if isinstance(x, Tensor) and x.is_floating_point() and len(shape := x.shape) >= least_rank:
+        return shape
+    raise invalid(op, name, f"be a floating-point tensor of {least_rank} or more dimensions", x)
+
+
+def check_mask(op: str, name: str, mask: Tensor, dtype: torch.dtype, scores: Sequence[int]) -> None:
+    if not isinstance(mask, Tensor) or mask.dtype not in (torch.bool, torch.float32, dtype):
+        raise invalid(op, name, f"be a tensor of torch.bool, torch.float32 or {dtype}", mask)
+    sizes = mask.shape
+    fits = len(sizes) <= len(scores)
+    for size, wanted in zip(sizes[::-1], scores[::-1], strict=False):
+        fits = fits and (size == 1 or size == wanted)
+    if not fits:
+        raise invalid(op, name, f"broadcast to the scores' shape {tuple(scores)}", mask)
+
+
+def activation_code(op: str, activation: str | None) -> int:
+    if activation not in _ACTIVATION_CODES:
+        raise invalid(op, "activation", f"be one of {NAMES}", activation)
+    return _ACTIVATION_CODES[activation]
+
+
+def dropout_seed(op: str, dropout_p: float, like: Tensor) -> Tensor | None:
+    """Drawn from torch's generator outside the op, so that manual_seed, checkpointing,
+    torch.compile and graph capture all treat it as they treat torch's own dropout."""
+    if dropout_p == 0:
+        return None
+    if not 0 <= dropout_p <= 1:
+        raise invalid(op, "dropout_p", "be between 0 and 1", dropout_p)
+    return torch.randint(2**63 - 1, (), device=like.device)
+
+
+def _autocasts(x: Any) -> bool:
+    return (
+        isinstance(x, Tensor)
+        and x.is_floating_point()
+        and x.dtype != torch.float64
+        and not x.is_meta
+        and torch.is_autocast_enabled(x.device.type)
+    )
+
+
+def autocast_lower(*tensors: Any) -> list[Any]:
+    """Casts as autocast does for torch's matrix products."""
+    return [x.to(torch.get_autocast_dtype(x.device.type)) if _autocasts(x) else x for x in tensors]
+
+
+def autocast_wider(x: Any) -> Any:
+    """Casts as autocast does for torch's softmax and norms, which on a CPU it leaves alone."""
+    return x.float() if _autocasts(x) and not x.is_cpu else x
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def evenly_spaced(x: Tensor) -> Tensor:
+    """`x`, or the same values as a matrix if a kernel could not step through its rows."""
+    return x if x.is_contiguous() else as_matrix(x)
+
+
+def as_grid(x: Tensor, leading: Sequence[int]) -> Tensor:
+    """Folds the dimensions before the last three, which broadcast to `leading`, into one."""
+    if x.dim() <= 3:
+        return x
+    if math.prod(x.shape[:-3]) == 1:
+        return x.reshape(1, *x.shape[-3:])
+    return x.expand(*leading, *x.shape[-3:]).reshape(math.prod(leading), *x.shape[-3:])

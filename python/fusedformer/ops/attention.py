@@ -1,0 +1,159 @@
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedformer import backends
+from fusedformer.ops.arguments import (
+    as_grid,
+    autocast_lower,
+    check_mask,
+    dropout_seed,
+    floating_shape,
+    invalid,
+)
+from fusedformer.ops.op import Gradients, Op, Tensors
+from fusedformer.reference import attention as reference
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A drop-in for `F.scaled_dot_product_attention` that never stores the score matrix.
+
+    A float `attn_mask` gets a gradient. A query with every key masked gives zeros.
+    """
+    op = "attention"
+    if is_causal and attn_mask is not None:
+        raise invalid(op, "attn_mask", "be None when is_causal is set", attn_mask)
+    if isinstance(query, Tensor) and query.is_nested:
+        backends.fall_back(op, "nested tensors")
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if torch._C._is_any_autocast_enabled():
+        query, key, value = autocast_lower(query, key, value)
+        if attn_mask is not None and attn_mask.dtype != torch.float32:
+            (attn_mask,) = autocast_lower(attn_mask)
+    q, k, v = operand_shapes(op, query, key, value, 3 if enable_gqa else 2)
+    if k[-2] != v[-2]:
+        raise invalid(op, "value", f"have key's {k[-2]} tokens", value)
+
+    usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and q[1] == k[1] == v[1]
+    leading = (q[0], q[1]) if usual else _broadcast_heads(query, key, value, enable_gqa)
+    if attn_mask is not None:
+        check_mask(op, "attn_mask", attn_mask, query.dtype, (*leading, q[-2], k[-2]))
+    if not usual:
+        *outer, heads = leading or (1,)
+        query = _fold(query, outer, heads)
+        key, value = (_fold(x, outer, x.shape[-3] if x.dim() > 2 else 1) for x in (key, value))
+        attn_mask = None if attn_mask is None else as_grid(attn_mask, outer)
+    seed = dropout_seed(op, dropout_p, query)
+    out = _attention.run(
+        query, key, value, attn_mask, None, None, seed, 0, 0, scale, is_causal, dropout_p
+    )[0]
+    return out if usual else out.reshape(*leading, q[-2], v[-1])
+
+
+def operand_shapes(
+    op: str, query: Tensor, key: Tensor, value: Tensor, least_rank: int
+) -> tuple[torch.Size, torch.Size, torch.Size]:
+    q = floating_shape(op, "query", query, least_rank)
+    k = floating_shape(op, "key", key, least_rank)
+    v = floating_shape(op, "value", value, least_rank)
+    dtype = query.dtype
+    if key.dtype != dtype or k[-1] != q[-1]:
+        raise invalid(op, "key", f"have query's dtype {dtype} and width {q[-1]}", key)
+    if value.dtype != dtype:
+        raise invalid(op, "value", f"have query's dtype {dtype}", value)
+    return q, k, v
+
+
+def check_groups(op: str, name: str, x: Tensor, heads: int, query_heads: int) -> None:
+    if heads != query_heads and (heads == 0 or query_heads % heads):
+        raise invalid(op, name, f"have a number of heads that divides query's {query_heads}", x)
+
+
+def _broadcast_heads(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[int, ...]:
+    """The output's dimensions before the last two."""
+    leading = list(query.shape[:-2])
+    for name, x in (("key", key), ("value", value)):
+        sizes = list(x.shape[:-2])
+        if grouped:
+            check_groups("attention", name, x, sizes[-1], leading[-1])
+            sizes[-1] = leading[-1]
+        leading = sizes[: max(0, len(sizes) - len(leading))] + leading
+        for index in range(-len(sizes), 0):
+            if leading[index] == 1:
+                leading[index] = sizes[index]
+            elif sizes[index] != 1 and sizes[index] != leading[index]:
+                raise invalid(
+                    "attention", name, f"broadcast with query's shape {tuple(query.shape)}", x
+                )
+    return tuple(leading)
+
+
+def _fold(x: Tensor, outer: Sequence[int], heads: int) -> Tensor:
+    matrices = (heads, *x.shape[-2:])
+    return x.expand(*outer, *matrices).reshape(math.prod(outer), *matrices)
+
+
+def scale_for(query: Tensor, scale: float | None) -> float:
+    return scale if scale is not None else 1 / math.sqrt(max(query.shape[-1], 1))
+
+
+class Attention(Op):
+    """Dense input is (samples, heads, tokens, width) and `bias` its mask. Packed input is
+    (tokens, heads, width) and `bias` its relative bias."""
+
+    tensors = ("query", "key", "value", "bias?", "cu_seq_q?", "cu_seq_k?", "seed?")
+    options = "SymInt max_q, SymInt max_k, float? scale, bool is_causal, float dropout_p"
+
+    def reference(self, *args: Any) -> Tensors:
+        query, key, value, mask, _, _, seed, _, _, scale, is_causal, dropout_p = args
+        scale = scale_for(query, scale)
+        return (reference.attention(query, key, value, mask, seed, scale, is_causal, dropout_p),)
+
+    def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
+        query, value = args[0], args[2]
+        max_q, max_k, scale, is_causal, dropout_p = args[7:]
+        *queries, width = query.shape
+        if value.shape[-1] == width:
+            out = torch.empty_like(query)  # in query's layout, so that joining heads is free
+        else:
+            out = query.new_empty((*queries, value.shape[-1]))
+        stats = query.new_empty((*queries, 2), dtype=torch.float32) if training else None
+        kernels.attention_forward(
+            *args[:7], out, stats, max_q, max_k, scale_for(query, scale), is_causal, dropout_p
+        )
+        return (out,) if stats is None else (out, stats)
+
+    def save(self, inputs: tuple[Any, ...], results: Tensors) -> tuple[Any, ...]:
+        return *inputs, *results
+
+    def backward(
+        self, kernels: Any, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
+    ) -> Gradients:
+        max_q, max_k, scale, is_causal, dropout_p = options
+        found = [
+            torch.empty_like(x) if need else None
+            for x, need in zip(saved[:4], needs[:4], strict=True)
+        ]
+        kernels.attention_backward(
+            grads[0], saved, found, max_q, max_k, scale_for(saved[0], scale), is_causal, dropout_p
+        )
+        return found
+
+
+_attention = Attention("attention")

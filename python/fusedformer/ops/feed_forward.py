@@ -1,0 +1,93 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.ops.arguments import (
+    activation_code,
+    as_matrix,
+    autocast_lower,
+    dropout_seed,
+    evenly_spaced,
+    floating_shape,
+    invalid,
+)
+from fusedformer.ops.linear import check_layer, input_gradient, new_output, weight_gradient
+from fusedformer.ops.op import Gradients, Op, Tensors
+from fusedformer.reference import feed_forward as reference
+
+
+def feed_forward(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    activation: str | None = "gelu",
+    *,
+    up: Tensor | None = None,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """`linear2(dropout(activation(linear1(x))))`, with weights laid out as in `nn.Linear`.
+
+    With `up`, the activation is multiplied by `x @ up.T` (GEGLU, SwiGLU).
+    """
+    op = "feed_forward"
+    if torch._C._is_any_autocast_enabled():
+        x, w1, b1, w2, b2, up = autocast_lower(x, w1, b1, w2, b2, up)
+    width, dtype = floating_shape(op, "x", x, 1)[-1], x.dtype
+    hidden = check_layer(op, dtype, width, w1, b1, ("w1", "b1"))
+    check_layer(op, dtype, hidden, w2, b2, ("w2", "b2"))
+    if up is not None and check_layer(op, dtype, width, up, None, ("up", "")) != hidden:
+        raise invalid(op, "up", f"have w1's shape {tuple(w1.shape)}", up)
+    code, seed = activation_code(op, activation), dropout_seed(op, dropout_p, x)
+    return _feed_forward.run(x, w1, b1, w2, b2, up, seed, code, dropout_p)[0]
+
+
+class _FeedForward(Op):
+    """Backward keeps the pre-activation (and the gate), and recomputes the hidden values."""
+
+    tensors = ("x", "w1", "b1?", "w2", "b2?", "up?", "seed?")
+    options = "int activation, float dropout_p"
+
+    def reference(self, *args: Any) -> Tensors:
+        return (reference.feed_forward(*args),)
+
+    def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
+        x, w1, b1, w2, b2, up, seed, activation, dropout_p = args
+        out = new_output(x, w2)
+        pre = new_output(x, w1) if training else None
+        gate = new_output(x, w1) if training and up is not None else None
+        kernels.feed_forward(
+            evenly_spaced(x), w1, b1, w2, b2, up, seed, out, pre, gate, activation, dropout_p
+        )
+        return (out,) if pre is None else (out, pre) if gate is None else (out, pre, gate)
+
+    def backward(
+        self, kernels: Any, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
+    ) -> Gradients:
+        x, w1, _, w2, _, up, seed = saved[:7]
+        for_x, for_w1, for_b1, for_w2, for_b2, for_up = needs[:6]
+        grad, pre = as_matrix(grads[0]), as_matrix(saved[7])
+        gate = None if up is None else saved[8]
+        hidden = torch.empty_like(pre) if for_w2 else None
+        grad_x = grad_w1 = grad_b1 = grad_up = None
+        if for_x or for_w1 or for_b1 or for_up:
+            grad_pre = input_gradient(kernels, pre, (grad, w2))
+            grad_gate = torch.empty_like(pre) if up is not None and (for_x or for_up) else None
+            grad_b1 = pre.new_empty(pre.shape[1]) if for_b1 else None
+            kernels.activation_backward(
+                grad_pre, pre, gate, seed, grad_pre, grad_gate, grad_b1, hidden, *options
+            )
+            terms = [(grad_pre, w1)] if grad_gate is None else [(grad_pre, w1), (grad_gate, up)]
+            grad_x = input_gradient(kernels, x, *terms) if for_x else None
+            grad_w1 = weight_gradient(kernels, grad_pre, x, w1) if for_w1 else None
+            grad_up = weight_gradient(kernels, terms[1][0], x, up) if for_up else None
+        elif for_w2:
+            kernels.activation_forward(pre, gate, seed, hidden, *options)
+        grad_w2 = None if hidden is None else weight_gradient(kernels, grad, hidden, w2)
+        return grad_x, grad_w1, grad_b1, grad_w2, grad.sum(0) if for_b2 else None, grad_up
+
+
+_feed_forward = _FeedForward("feed_forward")

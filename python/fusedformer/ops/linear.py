@@ -1,0 +1,115 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.ops.arguments import (
+    activation_code,
+    as_matrix,
+    autocast_lower,
+    evenly_spaced,
+    floating_shape,
+    invalid,
+)
+from fusedformer.ops.op import Gradients, Op, Tensors
+from fusedformer.reference import linear as reference
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor:
+    """`activation(x @ weight.T + bias)`, finished before the product leaves the cache.
+
+    `activation` is "gelu" (erf), "gelu_tanh", "relu", "silu", "tanh", "sigmoid" or None. `weight`
+    is read where it lies, also as a transposed view.
+    """
+    if torch._C._is_any_autocast_enabled():
+        x, weight, bias = autocast_lower(x, weight, bias)
+    width = floating_shape("linear", "x", x, 1)[-1]
+    check_layer("linear", x.dtype, width, weight, bias)
+    return _linear.run(x, weight, bias, activation_code("linear", activation))[0]
+
+
+def check_layer(
+    op: str,
+    dtype: torch.dtype,
+    inputs: int,
+    weight: Tensor,
+    bias: Tensor | None,
+    names: tuple[str, str] = ("weight", "bias"),
+) -> int:
+    """Checks one weight and its bias, and returns the number of outputs."""
+    if not (
+        isinstance(weight, Tensor)
+        and weight.dtype == dtype
+        and len(shape := weight.shape) == 2
+        and shape[1] == inputs
+    ):
+        raise invalid(op, names[0], f"be a {dtype} matrix with {inputs} columns", weight)
+    if bias is not None and not (
+        isinstance(bias, Tensor) and bias.dtype == dtype and bias.shape == (shape[0],)
+    ):
+        raise invalid(op, names[1], f"be a vector of {shape[0]} {dtype} values", bias)
+    return shape[0]
+
+
+def new_output(x: Tensor, weight: Tensor) -> Tensor:
+    *leading, _ = x.shape
+    return x.new_empty((*leading, weight.shape[0]))
+
+
+def input_gradient(kernels: Any, x: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
+    """The sum of `grad @ weight` over the (grad, weight) of each layer that read `x`."""
+    grad_x = x.new_empty(x.shape)
+    for index, (grad, weight) in enumerate(terms):
+        kernels.matmul(grad, weight, as_matrix(grad_x), index > 0)
+    return grad_x
+
+
+def weight_gradient(kernels: Any, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """`grad.T @ x`, laid out like the weight so that autograd need not copy it."""
+    grad_weight = torch.empty_like(weight)
+    if grad_weight.is_contiguous():
+        kernels.matmul(grad.t(), as_matrix(x), grad_weight, False)
+    else:
+        kernels.matmul(as_matrix(x).t(), grad, grad_weight.t(), False)
+    return grad_weight
+
+
+class _Linear(Op):
+    tensors = ("x", "weight", "bias?")
+    options = "int activation"
+
+    def reference(self, *args: Any) -> Tensors:
+        return (reference.linear(*args),)
+
+    def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
+        x, weight, bias, activation = args
+        out = new_output(x, weight)
+        pre = torch.empty_like(out) if training and activation else None
+        kernels.linear(evenly_spaced(x), weight, bias, out, pre, activation)
+        return (out,) if pre is None else (out, pre)
+
+    def backward(
+        self, kernels: Any, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
+    ) -> Gradients:
+        x, weight = saved[:2]
+        (activation,) = options
+        grad = as_matrix(grads[0])
+        if activation:
+            grad_out, grad = grad, grad.new_empty(grad.shape)
+            grad_bias = grad.new_empty(grad.shape[1]) if needs[2] else None
+            kernels.activation_backward(
+                grad_out, saved[3], None, None, grad, None, grad_bias, None, activation, 0.0
+            )
+        else:
+            grad_bias = grad.sum(0) if needs[2] else None
+        return (
+            input_gradient(kernels, x, (grad, weight)) if needs[0] else None,
+            weight_gradient(kernels, grad, x, weight) if needs[1] else None,
+            grad_bias,
+        )
+
+
+_linear = _Linear("linear")

@@ -1,0 +1,57 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.ops.arguments import as_matrix, autocast_lower, evenly_spaced, floating_shape
+from fusedformer.ops.linear import check_layer, input_gradient, new_output, weight_gradient
+from fusedformer.ops.op import Gradients, Op, Tensors
+from fusedformer.reference.linear import linear as reference_linear
+
+
+def qkv(x: Tensor, *parameters: Any) -> Sequence[Tensor]:
+    """Three projections of `x` in one call. `parameters` are each one's weight and bias in turn.
+
+    The weights stay separate tensors, because checkpoint writers drop views of one buffer.
+    """
+    if torch._C._is_any_autocast_enabled():
+        x, *parameters = autocast_lower(x, *parameters)  # type: ignore[assignment]
+    width, dtype = floating_shape("qkv", "x", x, 1)[-1], x.dtype
+    for index in (0, 2, 4):
+        check_layer("qkv", dtype, width, parameters[index], parameters[index + 1])
+    return _qkv.run(x, *parameters)
+
+
+class _Qkv(Op):
+    tensors = ("x", "wq", "bq?", "wk", "bk?", "wv", "bv?")
+    options = ""
+    differentiable = 3
+
+    def reference(self, *args: Any) -> Tensors:
+        return tuple(reference_linear(args[0], args[index], args[index + 1]) for index in (1, 3, 5))
+
+    def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
+        x = args[0]
+        results = new_output(x, args[1]), new_output(x, args[3]), new_output(x, args[5])
+        kernels.qkv(evenly_spaced(x), *args[1:], *results)
+        return results
+
+    def backward(
+        self, kernels: Any, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
+    ) -> Gradients:
+        x = saved[0]
+        terms = [
+            (as_matrix(new_output(x, weight).zero_() if grad is None else grad), weight)
+            for grad, weight in zip(grads, saved[1::2], strict=True)
+        ]
+        found = [input_gradient(kernels, x, *terms) if needs[0] else None]
+        for (grad, weight), for_weight, for_bias in zip(
+            terms, needs[1::2], needs[2::2], strict=True
+        ):
+            found.append(weight_gradient(kernels, grad, x, weight) if for_weight else None)
+            found.append(grad.sum(0) if for_bias else None)
+        return found
+
+
+_qkv = _Qkv("qkv")

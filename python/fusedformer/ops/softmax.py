@@ -1,0 +1,91 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.ops.arguments import (
+    as_grid,
+    autocast_wider,
+    check_mask,
+    dropout_seed,
+    floating_shape,
+)
+from fusedformer.ops.op import Gradients, Op, Tensors
+from fusedformer.reference import softmax as reference
+from fusedformer.reference.dropout import dropout
+from fusedformer.reference.precision import widened
+
+
+def softmax(
+    scores: Tensor,
+    *,
+    mask: Tensor | None = None,
+    scale: float = 1.0,
+    is_causal: bool = False,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """`dropout(softmax(scores * scale + mask))` over the last axis, in one pass.
+
+    A bool `mask` keeps a key where it is True, and a float one is added; it combines with
+    `is_causal`. A row with every key masked gives zeros.
+    """
+    shape = floating_shape("softmax", "scores", scores, 2 if is_causal else 1)
+    if mask is not None:
+        check_mask("softmax", "mask", mask, scores.dtype, shape)
+    if torch._C._is_any_autocast_enabled():
+        scores = autocast_wider(scores)
+    if len(shape) > 4:
+        scores = as_grid(scores, shape[:-3])
+        mask = None if mask is None else as_grid(mask, shape[:-3])
+    seed = dropout_seed("softmax", dropout_p, scores)
+    out = _softmax.run(scores, mask, seed, scale, is_causal, dropout_p)[0]
+    return out.view(shape) if len(shape) > 4 else out
+
+
+class _Softmax(Op):
+    """Backward needs only the probabilities: the output, or with dropout a second result."""
+
+    tensors = ("scores", "mask?", "seed?")
+    options = "float scale, bool is_causal, float dropout_p"
+    differentiable = 2
+
+    def reference(self, *args: Any) -> Tensors:
+        return (reference.softmax(*args),)
+
+    def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
+        scores, mask, seed, scale, is_causal, dropout_p = args
+        out = torch.empty_like(scores, memory_format=torch.contiguous_format)
+        probabilities = torch.empty_like(out) if training and seed is not None else None
+        kernels.softmax_forward(scores, mask, seed, out, probabilities, scale, is_causal, dropout_p)
+        return (out,) if probabilities is None else (out, probabilities)
+
+    def save(self, inputs: tuple[Any, ...], results: Tensors) -> tuple[Any, ...]:
+        return results[-1], inputs[2]
+
+    def backward(
+        self, kernels: Any, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
+    ) -> Gradients:
+        if len(grads) > 1 and grads[1] is not None:  # only a second-order pass gets here
+            return self.reference_backward(needs, grads, saved, *options)
+        probabilities, seed = saved
+        scale, _, dropout_p = options
+        results = [
+            probabilities.new_empty(probabilities.shape) if need else None for need in needs[:2]
+        ]
+        kernels.softmax_backward(grads[0], probabilities, seed, *results, scale, dropout_p)
+        return results
+
+    def reference_backward(
+        self, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
+    ) -> Gradients:
+        probabilities, seed = widened(saved[0]), saved[1]
+        scale, _, dropout_p = options
+        grad = 0 if grads[0] is None else dropout(widened(grads[0]), seed, dropout_p)
+        if len(grads) > 1 and grads[1] is not None:
+            grad = grad + grads[1]
+        grad = probabilities * (grad - (grad * probabilities).sum(-1, keepdim=True))
+        return grad * scale if needs[0] else None, grad if needs[1] else None
+
+
+_softmax = _Softmax("softmax")

@@ -1,0 +1,109 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.ops.arguments import autocast_lower, dropout_seed, invalid
+from fusedformer.ops.attention import Attention, check_groups, operand_shapes, scale_for
+from fusedformer.ops.op import Tensors
+from fusedformer.reference import varlen_attention as reference
+
+_OP = "varlen_attention"
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    max_q: int,
+    max_k: int,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    relative_bias: Tensor | None = None,
+) -> Tensor:
+    """`attention` on sequences packed end to end as (tokens, heads, width).
+
+    Sequence i has the queries `cu_seq_q[i]:cu_seq_q[i + 1]`, at most `max_q` of them, and likewise
+    its keys. `relative_bias` is a trainable (heads, max_q + max_k - 1) table, added to each score
+    from position `key - query + max_q - 1`.
+    """
+    if torch._C._is_any_autocast_enabled():
+        query, key, value = autocast_lower(query, key, value)
+    q, k, v = operand_shapes(_OP, query, key, value, 3)
+    for name, x, shape in (("query", query, q), ("key", key, k), ("value", value, v)):
+        if len(shape) != 3:
+            raise invalid(_OP, name, "have the shape (tokens, heads, width)", x)
+        if shape[1] != q[1]:
+            if not enable_gqa and shape[1] != 1:
+                raise invalid(_OP, name, f"have query's {q[1]} heads, unless enable_gqa is set", x)
+            check_groups(_OP, name, x, shape[1], q[1])
+    if k[0] != v[0]:
+        raise invalid(_OP, "value", f"have key's {k[0]} tokens", value)
+    _check_layout("cu_seq_q", cu_seq_q, "max_q", max_q)
+    _check_layout("cu_seq_k", cu_seq_k, "max_k", max_k)
+    if cu_seq_k.shape != cu_seq_q.shape:
+        raise invalid(_OP, "cu_seq_k", f"have cu_seq_q's {cu_seq_q.numel()} entries", cu_seq_k)
+    if relative_bias is not None:
+        table = (q[1], max(0, max_q + max_k - 1))
+        if (
+            not isinstance(relative_bias, Tensor)
+            or relative_bias.shape != table
+            or relative_bias.dtype not in (torch.float32, query.dtype)
+        ):
+            requirement = f"be a torch.float32 or {query.dtype} tensor of shape {table}"
+            raise invalid(_OP, "relative_bias", requirement, relative_bias)
+    seed = dropout_seed(_OP, dropout_p, query)
+    return _varlen_attention.run(
+        query,
+        key,
+        value,
+        relative_bias,
+        cu_seq_q,
+        cu_seq_k,
+        seed,
+        max_q,
+        max_k,
+        scale,
+        is_causal,
+        dropout_p,
+    )[0]
+
+
+def _check_layout(name: str, cu_seq: Tensor, max_name: str, longest: int) -> None:
+    if not (
+        isinstance(cu_seq, Tensor)
+        and cu_seq.dtype in (torch.int32, torch.int64)
+        and cu_seq.dim() == 1
+        and cu_seq.numel() > 0
+    ):
+        raise invalid(_OP, name, "be an int32 or int64 vector of offsets", cu_seq)
+    if not isinstance(longest, (int, torch.SymInt)) or longest < 0:
+        raise invalid(_OP, max_name, "be an int, and not negative", longest)
+
+
+def _check_offsets(name: str, cu_seq: Tensor, tokens: int, longest: int) -> None:
+    """For the reference, what the CPU kernel's binding checks. A GPU would have to synchronise."""
+    if not cu_seq.is_cpu or type(cu_seq) is not Tensor or torch.compiler.is_compiling():
+        return
+    steps = cu_seq.diff()
+    if cu_seq[0] != 0 or cu_seq[-1] != tokens or ((steps < 0) | (steps > longest)).any():
+        requirement = f"rise from 0 to {tokens} tokens by 0 to {longest} a step"
+        raise invalid(_OP, name, requirement, str(cu_seq))
+
+
+class _VarlenAttention(Attention):
+    def reference(self, *args: Any) -> Tensors:
+        query, key, _, _, cu_seq_q, cu_seq_k, _, max_q, max_k, scale, is_causal, dropout_p = args
+        _check_offsets("cu_seq_q", cu_seq_q, query.shape[0], max_q)
+        _check_offsets("cu_seq_k", cu_seq_k, key.shape[0], max_k)
+        return (
+            reference.varlen_attention(*args[:9], scale_for(query, scale), is_causal, dropout_p),
+        )
+
+
+_varlen_attention = _VarlenAttention(_OP)

@@ -1,0 +1,55 @@
+import torch
+from torch import Tensor
+
+from fusedformer.reference.attention import attention
+from fusedformer.reference.precision import widened
+
+
+def _positions(cu_seq: Tensor, longest: int, tokens: int) -> Tensor:
+    """(sequences, longest) indices into the packed tokens, with `tokens` standing for padding."""
+    cu_seq = cu_seq.long().clamp(0, tokens)
+    index = cu_seq[:-1, None] + torch.arange(longest, device=cu_seq.device)
+    return index.masked_fill(index >= cu_seq[1:, None], tokens)
+
+
+def _padded(x: Tensor, positions: Tensor) -> Tensor:
+    return torch.cat([x, x.new_zeros(1, *x.shape[1:])])[positions].transpose(1, 2)
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    relative_bias: Tensor | None,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    seed: Tensor | None,
+    max_q: int,
+    max_k: int,
+    scale: float,
+    is_causal: bool,
+    dropout_p: float,
+) -> Tensor:
+    """Pads, attends and packs again, without reading a value back from the device."""
+    tokens, heads = query.shape[:2]
+    queries = _positions(cu_seq_q, max_q, tokens)
+    keys = _positions(cu_seq_k, max_k, key.shape[0])
+    mask = (keys < key.shape[0])[:, None, None, :]
+    if relative_bias is not None:
+        query_index, key_index = (torch.arange(n, device=query.device) for n in (max_q, max_k))
+        bias = widened(relative_bias)[:, key_index - query_index[:, None] + max_q - 1]
+        mask = torch.where(mask, bias, -torch.inf)
+    dropout_rows = torch.arange(heads, device=query.device)[:, None] * tokens + queries[:, None, :]
+    out = attention(
+        _padded(query, queries),
+        _padded(key, keys),
+        _padded(value, keys),
+        mask,
+        seed,
+        scale,
+        is_causal,
+        dropout_p,
+        dropout_rows,
+    )
+    packed = out.new_zeros(tokens + 1, heads, value.shape[-1])
+    return packed.index_put((queries,), out.transpose(1, 2))[:tokens]

@@ -1,0 +1,39 @@
+"""Builds the extension with CMake and Ninja. The package's metadata is in pyproject.toml."""
+
+import os
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        torch = find_spec("torch")
+        if torch is None or torch.origin is None:
+            raise SystemExit("fusedformer needs torch's headers to build: install torch first")
+        settings = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": Path(self.get_ext_fullpath(ext.name))
+            .resolve()
+            .parent,
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+            "TORCH_ROOT": Path(torch.origin).parent,
+            "TORCH_VERSION": version("torch"),
+        }
+        options = [f"-D{name}={value}" for name, value in settings.items()]
+        options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
+        # --fresh: the cache of an earlier build may point into an environment that pip has deleted.
+        configure = ["cmake", "--fresh", "-G", "Ninja", "-S", ".", "-B", self.build_temp]
+        subprocess.run([*configure, *options], check=True)
+        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+
+
+setup(ext_modules=[Extension("fusedformer._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
