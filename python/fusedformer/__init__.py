@@ -1,0 +1,29 @@
+"""Fused Transformer kernels for PyTorch."""
+
+from fusedformer import nn
+from fusedformer.backends import backend
+from fusedformer.backends.cpu import instruction_set
+from fusedformer.models.explain import explain
+from fusedformer.models.fuse import fuse, unfuse
+from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm
+from fusedformer.ops.attention import attention
+from fusedformer.ops.feed_forward import feed_forward
+from fusedformer.ops.linear import linear
+from fusedformer.ops.softmax import softmax
+from fusedformer.ops.varlen_attention import varlen_attention
+
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention",
+    "backend",
+    "explain",
+    "feed_forward",
+    "fuse",
+    "instruction_set",
+    "linear",
+    "nn",
+    "softmax",
+    "unfuse",
+    "varlen_attention",
+]

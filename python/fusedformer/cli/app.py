@@ -1,0 +1,13 @@
+import typer
+
+from fusedformer.cli.bench import bench
+from fusedformer.cli.info import info
+
+app = typer.Typer(
+    help="Fused Transformer kernels for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(info)
+app.command()(bench)

@@ -1,0 +1,42 @@
+"""Timing contenders in turn, so that a noisy machine slows them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fusedformer.backends.cpu import extension
+
+Contenders = Mapping[str, Callable[[], Any]]
+
+_TURN_SECONDS = 0.1
+# Long enough for the previous contender's threads to stop spinning.
+_PAUSE_SECONDS = 0.05
+
+
+def race(contenders: Contenders, rounds: int) -> dict[str, float]:
+    """Seconds a call for each contender: the median over its turns of the median in a turn."""
+    turns: dict[str, list[float]] = {name: [] for name in contenders}
+    for call in contenders.values():
+        call()
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            time.sleep(_PAUSE_SECONDS)
+            turns[name].append(_turn(call))
+    return {name: statistics.median(times) for name, times in turns.items()}
+
+
+def _turn(call: Callable[[], Any]) -> float:
+    times: list[float] = []
+    end = time.perf_counter() + _TURN_SECONDS
+    while (start := time.perf_counter()) < end or not times:
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+class MultiplyAddLimit:
+    """A contender that only multiplies and adds in registers, and so measures the machine's limit."""
+
+    def __call__(self) -> None:
+        self.operations = extension.multiply_add_loop(2_000_000)

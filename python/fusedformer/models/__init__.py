@@ -1,0 +1,1 @@
+"""`fuse`: shared fused forwards, and a short description of each model family."""

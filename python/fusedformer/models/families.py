@@ -1,0 +1,3 @@
+from fusedformer.models.bert import BERT
+
+FAMILIES = (BERT,)

@@ -1,0 +1,54 @@
+import torch
+from torch import Tensor, nn
+
+from fusedformer.ops.add_norm import add_layer_norm
+from fusedformer.ops.arguments import invalid
+
+
+class LayerNorm(nn.LayerNorm):
+    """A drop-in for `torch.nn.LayerNorm`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            return super().forward(input)
+        shape, weight, bias = self.normalized_shape, self.weight, self.bias
+        if input.shape[-len(shape) :] != shape:
+            raise invalid("LayerNorm", "input", f"end in the shape {shape}", input)
+        if len(shape) == 1:
+            return add_layer_norm(input, None, weight, bias, self.eps)
+        flat = [None if parameter is None else parameter.flatten() for parameter in (weight, bias)]
+        out = add_layer_norm(input.flatten(-len(shape)), None, flat[0], flat[1], self.eps)
+        return out.view(input.shape)
+
+
+class AddLayerNorm(nn.LayerNorm):
+    """`LayerNorm(dropout(x) + residual)` over the last axis. Its `state_dict` is a LayerNorm's."""
+
+    def __init__(
+        self,
+        width: int,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(width, eps, elementwise_affine, bias, device, dtype)
+        self.dropout = dropout
+
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
+    ) -> Tensor:
+        """With `return_sum`, returns the result and the sum."""
+        dropout_p = self.dropout if self.training else 0.0
+        return add_layer_norm(
+            input,
+            residual,
+            self.weight,
+            self.bias,
+            self.eps,
+            dropout_p=dropout_p,
+            return_sum=return_sum,
+        )

@@ -1,0 +1,177 @@
+"""Drop-ins for torch's stacks of Transformer layers."""
+
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedformer.nn import blocks
+from fusedformer.nn.attention import MultiheadAttention
+from fusedformer.nn.inspection import has_global_hooks
+from fusedformer.nn.packing import Packing, can_pack, read_if
+from fusedformer.nn.transformer_layers import TransformerDecoderLayer, TransformerEncoderLayer
+
+
+def _adopt(module: nn.Module) -> None:
+    """Turns the stock Transformer modules that a torch constructor built into ours."""
+    for part in module.modules():
+        if type(part) in DROP_INS:
+            part.__class__ = DROP_INS[type(part)]
+
+
+def _finish(x: Tensor, norm: nn.Module | None) -> Tensor:
+    return x if norm is None else blocks.add_norm(x, None, None, norm)
+
+
+class TransformerEncoder(nn.TransformerEncoder):
+    """A drop-in for `torch.nn.TransformerEncoder`.
+
+    Where torch's inference fast path would skip padding and leave zeros there, so does this. Set
+    `skip_padding` to True or False to do so always or never.
+    """
+
+    skip_padding: bool | None = None
+
+    @wraps(nn.TransformerEncoder.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _adopt(self.layers)
+
+    def forward(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        layers, padding = self.layers, src_key_padding_mask
+        if (
+            src.is_nested
+            or has_global_hooks()
+            or not all(isinstance(x, TransformerEncoderLayer) for x in layers)
+        ):
+            return super().forward(src, mask, padding, is_causal)
+        x, dropped = src, None
+        if padding is not None and self._may_skip(src, mask, padding):
+            dropped = padding if padding.dtype == torch.bool else padding == -torch.inf
+            real = read_if(~dropped, (dropped | (padding == 0)).all()) if can_pack(src) else None
+            if not self.skip_padding and (real is None or (real[:, 1:] > real[:, :-1]).any()):
+                dropped = None  # torch skips only padding that is on the right
+            elif (
+                real is not None
+                and mask is None
+                and not is_causal
+                and all(layer.takes_packed_tokens() for layer in layers)
+            ):
+                return _finish(self._run_packed(src, Packing(real, src.device)), self.norm)
+        for layer in layers:
+            # The kernel skips masked tiles by itself, so there is no need to look for a causal mask.
+            x = layer(x, src_mask=mask, is_causal=bool(is_causal), src_key_padding_mask=padding)
+        if dropped is not None:
+            x = x.masked_fill(self._swap_if_sequence_first(dropped[..., None]), 0)
+        return _finish(x, self.norm)
+
+    def _may_skip(self, src: Tensor, mask: Tensor | None, padding: Tensor) -> bool:
+        if src.dim() != 3 or padding.shape != self._swap_if_sequence_first(src).shape[:2]:
+            return False
+        if self.skip_padding is not None:
+            return self.skip_padding
+        first = self.layers[0]
+        trains = torch.is_grad_enabled() and any(
+            x.requires_grad for x in (src, *first.parameters())
+        )
+        return (
+            self.use_nested_tensor
+            and mask is None
+            and torch.backends.mha.get_fastpath_enabled()
+            and not (first.training or trains or torch.is_autocast_enabled())
+        )
+
+    def _swap_if_sequence_first(self, x: Tensor) -> Tensor:
+        attention: Any = self.layers[0].self_attn
+        return x if attention.batch_first else x.transpose(0, 1)
+
+    def _run_packed(self, src: Tensor, packing: Packing) -> Tensor:
+        x = packing.pack(self._swap_if_sequence_first(src))
+        for layer in self.layers:
+            x = layer(x, packing=packing)
+        return self._swap_if_sequence_first(packing.unpack(x)).contiguous()
+
+
+class TransformerDecoder(nn.TransformerDecoder):
+    """A drop-in for `torch.nn.TransformerDecoder`."""
+
+    def __init__(
+        self,
+        decoder_layer: nn.TransformerDecoderLayer,
+        num_layers: int,
+        norm: nn.Module | None = None,
+    ) -> None:
+        super().__init__(decoder_layer, num_layers, norm)
+        _adopt(self.layers)
+        if isinstance(getattr(decoder_layer, "activation", None), nn.Module):
+            _restore_activation_modules(self)
+
+    def forward(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        masks = {
+            "tgt_mask": tgt_mask,
+            "memory_mask": memory_mask,
+            "tgt_key_padding_mask": tgt_key_padding_mask,
+            "memory_key_padding_mask": memory_key_padding_mask,
+        }
+        if has_global_hooks() or not all(
+            isinstance(x, TransformerDecoderLayer) for x in self.layers
+        ):
+            return super().forward(
+                tgt, memory, **masks, tgt_is_causal=tgt_is_causal, memory_is_causal=memory_is_causal
+            )
+        for layer in self.layers:
+            tgt = layer(
+                tgt,
+                memory,
+                **masks,
+                tgt_is_causal=bool(tgt_is_causal),
+                memory_is_causal=memory_is_causal,
+            )
+        return _finish(tgt, self.norm)
+
+
+def _restore_activation_modules(decoder: nn.TransformerDecoder) -> None:
+    """Cloning a stock decoder layer hides an activation module behind an attribute that is ReLU."""
+    for layer in decoder.layers:
+        if "activation" in layer._modules:
+            vars(layer).pop("activation", None)
+
+
+class Transformer(nn.Transformer):
+    """A drop-in for `torch.nn.Transformer`. A custom encoder or decoder is used as it is."""
+
+    @wraps(nn.Transformer.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        given = (*args, *kwargs.values())
+        if not any(self.encoder is argument for argument in given):
+            _adopt(self.encoder)
+        if not any(self.decoder is argument for argument in given):
+            _adopt(self.decoder)
+            _restore_activation_modules(self.decoder)
+
+
+DROP_INS: dict[type, type] = {
+    nn.MultiheadAttention: MultiheadAttention,
+    nn.TransformerEncoderLayer: TransformerEncoderLayer,
+    nn.TransformerDecoderLayer: TransformerDecoderLayer,
+    nn.TransformerEncoder: TransformerEncoder,
+    nn.TransformerDecoder: TransformerDecoder,
+}

@@ -1,0 +1,164 @@
+"""Drop-ins for torch's Transformer layers. Construction and parameters are torch's own."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedformer.nn import blocks
+from fusedformer.nn.attention import MultiheadAttention
+from fusedformer.nn.inspection import has_global_hooks, is_observed, is_plain, is_tokenwise
+from fusedformer.nn.packing import Packing
+
+# A function of the tokens, the dropout that follows it, and its norm.
+_Sublayer = tuple[Callable[[Tensor], Tensor], nn.Module, nn.Module]
+
+
+class _FusedLayer(nn.Module):
+    norm_first: bool
+    _overrides_blocks = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if {"_sa_block", "_mha_block", "_ff_block"} & vars(cls).keys():
+            cls._overrides_blocks = True  # only torch's forward calls those
+
+    def _adopt_attention(self) -> None:
+        for child in self.children():
+            if type(child) is nn.MultiheadAttention:
+                child.__class__ = MultiheadAttention
+
+    def _needs_torch_forward(self, x: Tensor) -> bool:
+        return self._overrides_blocks or x.is_nested or has_global_hooks()
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return blocks.feed_forward(x, self.linear1, self.activation, self.dropout, self.linear2)
+
+    def _run(self, x: Tensor, sublayers: Sequence[_Sublayer]) -> Tensor:
+        if not self.norm_first:
+            for function, dropout, norm in sublayers:
+                x = blocks.add_norm(function(x), x, dropout, norm)
+            return x
+        # Each residual addition is fused with the norm of the sublayer that follows it.
+        residual, pending_dropout = None, None
+        for function, dropout, norm in sublayers:
+            normed, residual = blocks.add_norm(x, residual, pending_dropout, norm, return_sum=True)
+            x, pending_dropout = function(normed), dropout
+        return blocks.add(x, residual, pending_dropout)
+
+
+def _attention(
+    module: nn.Module,
+    memory: Tensor | None,
+    mask: Tensor | None,
+    padding: Tensor | None,
+    is_causal: bool,
+) -> Callable[[Tensor], Tensor]:
+    def attend(x: Tensor) -> Tensor:
+        source = x if memory is None else memory
+        return module(
+            x,
+            source,
+            source,
+            attn_mask=mask,
+            key_padding_mask=padding,
+            need_weights=False,
+            is_causal=is_causal,
+        )[0]
+
+    return attend
+
+
+class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
+    """A drop-in for `torch.nn.TransformerEncoderLayer`."""
+
+    @wraps(nn.TransformerEncoderLayer.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._adopt_attention()
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+        *,
+        packing: Packing | None = None,
+    ) -> Tensor:
+        """`packing` is for `TransformerEncoder`, which passes it along with packed tokens."""
+        attention: Any = self.self_attn
+        if packing is not None:
+            return self._encode(src, lambda x: attention.attend_packed(x, packing))
+        if self._needs_torch_forward(src):
+            return super().forward(src, src_mask, src_key_padding_mask, is_causal)
+        return self._encode(
+            src, _attention(attention, None, src_mask, src_key_padding_mask, is_causal)
+        )
+
+    def _encode(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+        return self._run(
+            x,
+            [(attend, self.dropout1, self.norm1), (self._feed_forward, self.dropout2, self.norm2)],
+        )
+
+    def takes_packed_tokens(self) -> bool:
+        attention = self.self_attn
+        return (
+            type(self).forward is TransformerEncoderLayer.forward
+            and not (self._overrides_blocks or is_observed(self))
+            and is_plain(attention, MultiheadAttention)
+            and attention.bias_k is None
+            and not attention.add_zero_attn
+            and is_tokenwise(self.activation)
+            and all(part is attention or is_tokenwise(part) for part in self.children())
+        )
+
+
+class TransformerDecoderLayer(_FusedLayer, nn.TransformerDecoderLayer):
+    """A drop-in for `torch.nn.TransformerDecoderLayer`."""
+
+    @wraps(nn.TransformerDecoderLayer.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._adopt_attention()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # torch's version replaces an activation that is a module by ReLU, in every copy.
+        nn.Module.__setstate__(self, state)
+
+    def forward(
+        self,
+        tgt: Tensor,
+        memory: Tensor,
+        tgt_mask: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+        tgt_key_padding_mask: Tensor | None = None,
+        memory_key_padding_mask: Tensor | None = None,
+        tgt_is_causal: bool = False,
+        memory_is_causal: bool = False,
+    ) -> Tensor:
+        if self._needs_torch_forward(tgt):
+            return super().forward(
+                tgt,
+                memory,
+                tgt_mask,
+                memory_mask,
+                tgt_key_padding_mask,
+                memory_key_padding_mask,
+                tgt_is_causal,
+                memory_is_causal,
+            )
+        attend = _attention(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        consult = _attention(
+            self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
+        )
+        return self._run(
+            tgt,
+            [
+                (attend, self.dropout1, self.norm1),
+                (consult, self.dropout2, self.norm2),
+                (self._feed_forward, self.dropout3, self.norm3),
+            ],
+        )
