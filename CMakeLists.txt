@@ -18,7 +18,7 @@ include_directories(csrc)
 add_library(cpu_kernels STATIC csrc/cpu/instruction_set.cpp csrc/cpu/memory.cpp)
 function(add_instruction_set name)
   set(sources activation add_norm attention_backward attention_forward attention_scores block
-              entry_points feed_forward linear softmax tile)
+              encoder_layer entry_points feed_forward linear softmax tile)
   list(TRANSFORM sources REPLACE ".+" "csrc/cpu/\\0.cpp")
   add_library(${name} OBJECT ${sources})
   target_compile_definitions(${name} PRIVATE FF_ISA=${name})
@@ -37,7 +37,8 @@ endif()
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/bindings/add_norm.cpp
-  csrc/bindings/arguments.cpp csrc/bindings/attention.cpp csrc/bindings/linear.cpp
+  csrc/bindings/arguments.cpp csrc/bindings/attention.cpp csrc/bindings/encoder_layer.cpp
+  csrc/bindings/linear.cpp
   csrc/bindings/softmax.cpp csrc/bindings/threads.cpp)
 # Only LibTorch's stable ABI, as of 2.10, so one build serves every later torch, CPU or CUDA.
 target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020a000000000000

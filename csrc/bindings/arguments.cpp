@@ -73,12 +73,6 @@ cpu::Matrix Argument::matrix(Index rows, Index cols) const {
   return result;
 }
 
-cpu::Matrix Argument::vector(Index cols, Index rows) const {
-  cpu::Matrix result = matrix(1, cols);
-  result.rows = rows;
-  return result;
-}
-
 cpu::MatrixGrid Argument::grid(bool packed) const {
   if (dtype_ == cpu::Dtype::kAbsent) return {};
   require(packed ? rank_ == 3 : rank_ <= 4, name_, "has the wrong number of dimensions");

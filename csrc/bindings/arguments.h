@@ -34,8 +34,8 @@ class Argument {
   // All leading dimensions as rows, which must be evenly spaced.
   cpu::Matrix matrix() const;
   cpu::Matrix matrix(Index rows, Index cols) const;
-  // A vector, repeated on `rows` rows.
-  cpu::Matrix vector(Index cols, Index rows = 1) const;
+  // One row, whose row stride is 0.
+  cpu::Matrix vector(Index cols) const { return matrix(1, cols); }
 
   // Up to four dimensions; or (tokens, heads, width), as one sample, if `packed`.
   cpu::MatrixGrid grid(bool packed = false) const;

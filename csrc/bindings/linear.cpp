@@ -10,7 +10,7 @@ cpu::Projection project(const cpu::Matrix& x, const Tensor& weight, const Option
   require(weights.cols == x.cols, "weight", "does not match the width of x");
   return {weights,
           {.out = FF_OUTPUT(out).matrix(x.rows, weights.rows),
-           .bias = FF_INPUT(bias).vector(weights.rows, x.rows)}};
+           .bias = FF_INPUT(bias).vector(weights.rows)}};
 }
 
 void linear(Tensor x, Tensor weight, OptionalTensor bias, Tensor out, OptionalTensor pre_activation,
@@ -28,9 +28,6 @@ void qkv(Tensor x, Tensor wq, OptionalTensor bq, Tensor wk, OptionalTensor bk, T
   const cpu::Matrix input = FF_INPUT(x).matrix();
   const cpu::Projection projections[] = {project(input, wq, bq, query), project(input, wk, bk, key),
                                          project(input, wv, bv, value)};
-  for (const cpu::Projection& projection : projections) {
-    require(projection.weight.dtype == projections[0].weight.dtype, "weights", "differ in dtype");
-  }
   cpu::kernels().linear({input, projections, 3});
 }
 
@@ -38,8 +35,8 @@ void matmul(Tensor a, Tensor b, Tensor out, bool accumulate) {
   const cpu::Matrix left = FF_INPUT(a).matrix(), right = FF_INPUT(b).matrix();
   require(right.rows == left.cols, "b", "does not match the width of a");
   const cpu::Matrix result = FF_OUTPUT(out).matrix(left.rows, right.cols);
-  const cpu::Projection projection{right.transposed(),
-                                   {.out = result, .bias = accumulate ? result : cpu::Matrix{}}};
+  const cpu::Projection projection{
+      right.transposed(), {.out = result, .residual = accumulate ? result : cpu::Matrix{}}};
   cpu::kernels().linear({left, &projection, 1});
 }
 
@@ -52,9 +49,9 @@ void feed_forward(Tensor x, Tensor w1, OptionalTensor b1, Tensor w2, OptionalTen
   cpu::kernels().feed_forward({
       .x = input,
       .w1 = FF_INPUT(w1).matrix(hidden, input.cols),
-      .b1 = FF_INPUT(b1).vector(hidden, rows),
+      .b1 = FF_INPUT(b1).vector(hidden),
       .w2 = FF_INPUT(w2).matrix(cols, hidden),
-      .b2 = FF_INPUT(b2).vector(cols, rows),
+      .b2 = FF_INPUT(b2).vector(cols),
       .up = FF_INPUT(up).matrix(hidden, input.cols),
       .out = FF_OUTPUT(out).matrix(rows, cols),
       .pre_activation = FF_OUTPUT(pre_activation).matrix(rows, hidden),

@@ -5,11 +5,21 @@
 
 namespace ff::cpu {
 
-Index thread_count() { return torch::stable::get_num_threads(); }
+namespace {
+thread_local bool is_worker = false;
+}
+
+Index thread_count() { return is_worker ? 1 : torch::stable::get_num_threads(); }
 
 void run_workers(Index workers, void (*work)(Index, Index, void*), void* context) {
-  torch::stable::parallel_for(0, workers, 1,
-                              [&](Index begin, Index end) { work(begin, end, context); });
+  struct WorkerScope {
+    WorkerScope() { is_worker = true; }
+    ~WorkerScope() { is_worker = false; }
+  };
+  torch::stable::parallel_for(0, workers, 1, [&](Index begin, Index end) {
+    const WorkerScope scope;
+    work(begin, end, context);
+  });
 }
 
 }  // namespace ff::cpu

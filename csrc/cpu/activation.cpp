@@ -24,7 +24,8 @@ void finish(const Epilogue& epilogue, Block values, Index row, Index col, Index 
   const Matrix out = part(epilogue.out);
   // The last step writes straight to the output where it can.
   const bool activates = epilogue.activation != Activation::kNone;
-  int steps_left = !!epilogue.bias + activates + !!epilogue.gate + !!epilogue.dropout;
+  int steps_left =
+      !!epilogue.bias + activates + !!epilogue.gate + !!epilogue.dropout + !!epilogue.residual;
   const auto step = [&](auto compute) FF_LAMBDA {
     const Block to = --steps_left == 0 ? result_block(out, values) : values;
     compute(to);
@@ -54,6 +55,10 @@ void finish(const Epilogue& epilogue, Block values, Index row, Index col, Index 
             .apply(values[r], to[r], col, cols);
       }
     });
+  }
+  if (epilogue.residual) {
+    const Block residual = view_block(part(epilogue.residual), spare);
+    step([&](Block to) { map_block(rows, cols, to, kPlus, values, residual); });
   }
   write_block(values, out);
 }

@@ -53,7 +53,7 @@ class ScoreTile {
   Range visible_keys(const Head& head, Range queries, Range keys);
 
   // Fills `scores` and `largest` for the visible keys, from the tile's queries.
-  void compute(const Head& head, Block query);
+  void compute(const Head& head, Block query, Prefetcher* prefetcher = nullptr);
 
   // Call when the keys passed to visible_keys change.
   FF_INLINE void forget_keys() { has_keys_ = false; }

@@ -109,12 +109,13 @@ class BackwardWorker {
   void differentiate_row(const Head& head, Index r, Index query, Range keys, bool needs_scores) {
     const Matrix stats = head.per_query(forward_.stats);
     // Stored apart: a single log-sum-exp would lose the sum beside a score as large as finfo.min.
-    const float shift = shift_for(load<float>(stats.at(query, 0)));
-    const float factor = normalizer(load<float>(stats.at(query, 1)));
+    const float largest = load<float>(stats.at(query, 0)), sum = load<float>(stats.at(query, 1));
     const Index cols = keys.size();
     float *weights = tile_.scores[r], *grad = grad_scores_[r];
-    for (Index c = 0; c < cols; c += kLanes)
-      store(weights + c, exp(load(weights + c) - shift) * factor);
+    const bool holds_all_weight =
+        exponentiate(weights, cols, largest) >= sum || head.key.rows <= kKeyTile;
+    const float factor = normalizer(sum);
+    for (Index c = 0; c < cols; c += kLanes) store(weights + c, load(weights + c) * factor);
 
     Vec keep[kKeyTile / kLanes];
     const bool drops = !!forward_.dropout;
@@ -126,10 +127,11 @@ class BackwardWorker {
       const auto grad_probability = [&](Index c) FF_LAMBDA {
         return drops ? rounded(load(grad + c) * keep[c / kLanes]) : load(grad + c);
       };
-      // With all the keys at hand, summing P dP avoids the rounding in a half-precision O.
-      const float delta = head.key.rows > kKeyTile ? delta_[0][query] : sum_row(cols, [&](Index c) {
-        return load(weights + c) * grad_probability(c);
-      });
+      // Summing P dP itself avoids the rounding in O, and gives a lone key exactly no gradient.
+      const float delta =
+          holds_all_weight
+              ? sum_row(cols, [&](Index c) { return load(weights + c) * grad_probability(c); })
+              : delta_[0][query];
       for (Index c = 0; c < cols; c += kLanes)
         store(grad + c, load(weights + c) * (grad_probability(c) - delta));
     }

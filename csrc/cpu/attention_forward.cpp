@@ -20,7 +20,9 @@ class ForwardWorker {
         out_(chunk, args.value.first.cols),
         stats_(2, chunk) {}
 
-  void run(const Head& head, Range chunk) {
+  // `next` is the head that this thread will probably take next. A head's rows are short and far
+  // apart, and were often written by another core, so the hardware does not fetch them in time.
+  void run(const Head& head, Range chunk, const Head& next) {
     const Index rows = chunk.size(), width = head.value.cols;
     float *largest = stats_[0], *sum = stats_[1];
     read_block(head.query.row_range(chunk.begin, rows), query_);
@@ -35,22 +37,32 @@ class ForwardWorker {
       const Range keys{first_key, min(key_count, first_key + kKeyTile)};
       tile_.forget_keys();
       Block value;
+      const Head& owner = keys.end < key_count ? head : next;
+      const Index ahead = keys.end < key_count ? keys.end : 0,
+                  count = min(kKeyTile, owner.key.rows - ahead);
+      Prefetcher next_keys(owner.key.row_range(ahead, count),
+                           prefetch_steps(rows, head.key.cols, keys.size()));
+      Prefetcher next_values(owner.value.row_range(ahead, count),
+                             prefetch_steps(rows, keys.size(), width));
       for (Index row = 0; row < rows; row += kQueryTile) {
         const Range queries{chunk.begin + row, min(chunk.end, chunk.begin + row + kQueryTile)};
         const Range visible = tile_.visible_keys(head, queries, keys);
         if (visible.size() == 0) continue;
-        tile_.compute(head, query_.from(row));
+        tile_.compute(head, query_.from(row), &next_keys);
         update_softmax(row, queries.size(), visible, head.dropout_row + queries.begin);
         if (!value.data)
           value = values(head.value.row_range(keys.begin, keys.size()), rows <= kTileRows);
         multiply_tiles(tile_.scores.matrix(queries.size(), visible.size()),
-                       value.from(visible.begin - keys.begin), width, out_.from(row), true);
+                       value.from(visible.begin - keys.begin), width, out_.from(row), true,
+                       &next_values);
       }
     }
 
     const Matrix out = head.per_query(args_.out).row_range(chunk.begin, rows);
     const Block result = result_block(out, out_);
+    Prefetcher next_queries(next.query.row_range(0, min(rows, next.query.rows)), rows);
     for (Index r = 0; r < rows; ++r) {
+      next_queries.step();
       map_block(
           1, width, result.from(r), [factor = normalizer(sum[r])](Vec x) { return x * factor; },
           out_.from(r));
@@ -109,14 +121,18 @@ void attention_forward(const Attention& args) {
   const Index chunks = ceil_div(longest, chunk);
   // Neighbouring heads share cache lines and pages: take as many together as balance allows.
   const Index batch = max(1, min(args.query.heads * chunks, heads * chunks / (8 * workers)));
+  const auto head_at = [&](Index i) {
+    return Head(args, i / args.query.heads, i % args.query.heads);
+  };
   TaskQueue queue(ceil_div(heads * chunks, batch));
   parallel(workers, [&](Index) {
     ForwardWorker worker(args, chunk);
     for (Index task; queue.take(task);) {
       for (Index i = task * batch; i < min(heads * chunks, (task + 1) * batch); ++i) {
-        const Head head(args, i / chunks / args.query.heads, i / chunks % args.query.heads);
+        const Head head = head_at(i / chunks), next = head_at(min(heads - 1, (i + 1) / chunks));
         const Index first = (chunks - 1 - i % chunks) * chunk;  // the longest causal rows first
-        if (first < head.query.rows) worker.run(head, {first, min(head.query.rows, first + chunk)});
+        if (first < head.query.rows)
+          worker.run(head, {first, min(head.query.rows, first + chunk)}, next);
       }
     }
   });

@@ -4,7 +4,8 @@ namespace ff::cpu::FF_ISA {
 namespace {
 
 Range rows_of(const Index* offsets, Index sequence, const MatrixGrid& grid) {
-  return offsets ? Range{offsets[sequence], offsets[sequence + 1]} : Range{0, grid.first.rows};
+  return offsets ? Range{offsets[sequence] - offsets[0], offsets[sequence + 1] - offsets[0]}
+                 : Range{0, grid.first.rows};
 }
 
 // Whether a vector's width of keys, of which `count` exist, is masked for all of `rows` queries.
@@ -58,13 +59,14 @@ Range ScoreTile::visible_keys(const Head& head, Range queries, Range keys) {
   return visible_ = {keys.begin + begin, keys.begin + max(begin, end)};
 }
 
-void ScoreTile::compute(const Head& head, Block query) {
+void ScoreTile::compute(const Head& head, Block query, Prefetcher* prefetcher) {
   const Index rows = queries_.size(), cols = visible_.size();
   if (!has_keys_)
     read_block(head.key.row_range(keys_.begin, keys_.size()).transposed(), transposed_keys_);
   has_keys_ = true;
   multiply_tiles(query.matrix(rows, head.key.cols),
-                 transposed_keys_.from(0, visible_.begin - keys_.begin), cols, scores, false);
+                 transposed_keys_.from(0, visible_.begin - keys_.begin), cols, scores, false,
+                 prefetcher);
   for (Index r = 0; r < rows; ++r) {
     const Index seen = args_.is_causal ? min(cols, queries_.begin + r + 1 - visible_.begin) : cols;
     largest[r] = scale_and_mask(scores[r], bias_[r], args_.scale, seen, cols, scores[r]);

@@ -3,8 +3,17 @@
 namespace ff::cpu::FF_ISA {
 
 extern const Kernels kKernels{
-    softmax_forward,   softmax_backward, attention_forward, attention_backward, add_norm_forward,
-    add_norm_backward, linear,           feed_forward,      activation_forward, activation_backward,
+    softmax_forward,
+    softmax_backward,
+    attention_forward,
+    attention_backward,
+    add_norm_forward,
+    add_norm_backward,
+    linear,
+    feed_forward,
+    encoder_layer,
+    activation_forward,
+    activation_backward,
     multiply_add_loop,
 };
 

@@ -13,6 +13,7 @@ void add_norm_forward(const AddNormForward& args);
 void add_norm_backward(const AddNormBackward& args);
 void linear(const Linear& args);
 void feed_forward(const FeedForward& args);
+void encoder_layer(const EncoderLayer& args);
 void activation_forward(const Matrix& x, const Epilogue& epilogue);
 void activation_backward(const ActivationBackward& args);
 

@@ -30,7 +30,8 @@ struct SoftmaxBackward {
   Dropout dropout;
 };
 
-// Packed input is one sample, cut into `sequences` by the two arrays of offsets.
+// Packed input is one sample, cut into `sequences` by two arrays of offsets, each counted from its
+// first entry. `out` may be `query`.
 struct Attention {
   MatrixGrid query, key, value, mask, out;
   MatrixGrid stats;      // each query's largest score and sum of exponentials; optional in forward
@@ -67,15 +68,16 @@ struct AddNormBackward {
   Dropout dropout;
 };
 
-// out = dropout(activation(product + bias) * gate), where every step is optional.
+// out = dropout(activation(product + bias) * gate) + residual, where every step is optional.
 struct Epilogue {
   Matrix out;
-  Matrix bias = {};  // of out's shape, so it can broadcast, or be `out` itself to accumulate
+  Matrix bias = {};  // with a row stride of 0
   Matrix pre_activation = {};
   Activation activation = Activation::kNone;
   Matrix gate = {};
   Dropout dropout = {};
-  Index first_row = 0;  // of `out` in the whole tensor, for dropout
+  Matrix residual = {};  // `out` itself, to accumulate
+  Index first_row = 0;   // of `out` in the whole tensor, for dropout
 };
 
 struct Projection {
@@ -93,6 +95,7 @@ struct Linear {
 struct FeedForward {
   Matrix x, w1, b1, w2, b2, up, out;
   Matrix pre_activation, gate;  // optional, for backward
+  Matrix residual = {};
   Activation activation;
   Dropout dropout;
 };
@@ -105,6 +108,28 @@ struct ActivationBackward {
   Dropout dropout;
 };
 
+struct Dense {
+  Matrix weight, bias;
+};
+
+struct Norm {
+  Matrix weight, bias;
+  float eps;
+};
+
+// The rows of x are `sequences` of `length` tokens each, or of at most that many, cut by `offsets`.
+struct EncoderLayer {
+  Matrix x, out;
+  Dense query, key, value, output, expand, contract;
+  Norm norm1, norm2;
+  MatrixGrid mask;
+  const Index* offsets;
+  Index sequences, length, head_size;
+  float scale;
+  bool is_causal, norm_first;
+  Activation activation;
+};
+
 struct Kernels {
   void (*softmax_forward)(const SoftmaxForward&);
   void (*softmax_backward)(const SoftmaxBackward&);
@@ -114,6 +139,7 @@ struct Kernels {
   void (*add_norm_backward)(const AddNormBackward&);
   void (*linear)(const Linear&);
   void (*feed_forward)(const FeedForward&);
+  void (*encoder_layer)(const EncoderLayer&);
   void (*activation_forward)(const Matrix&, const Epilogue&);
   void (*activation_backward)(const ActivationBackward&);
   double (*multiply_add_loop)(Index iterations);

@@ -22,7 +22,7 @@ void multiply_rectangle(const Linear& args, Range rows, Index part, Index parts)
   const Index group_slabs = one_pass ? 1 : max(1, (1 << 18) / slab_floats);
   const Scratch sums(group_slabs * slab_floats);
   const Buffer spare(2 * kStrip, kSlab);
-  Method method(block, args.projections[0].weight.dtype);
+  Method method(block);
 
   for (Index row = rows.begin; row < rows.end; row += block.rows) {
     const Matrix x = args.x.row_range(row, min(block.rows, rows.end - row));
@@ -43,6 +43,7 @@ void multiply_rectangle(const Linear& args, Range rows, Index part, Index parts)
             const Matrix next = col + width < last ? weight.block(col + width, k, kSlab, count)
                                 : finishes         ? weight.block(last, 0, kSlab, count)
                                                    : weight.block(first, k + count, kSlab, count);
+            if (finishes) prefetch(args.projections[i].epilogue.bias.block(0, col, 1, width));
             method.multiply(weight.block(col, k, width, count), next, slab, k > 0);
             if (!finishes) continue;
             method.for_each_strip(slab, width, spare,
@@ -78,8 +79,10 @@ Index row_parts(Index rows, Index outputs, Index workers) {
 
 }  // namespace
 
-void multiply(const Linear& args, Index workers) {
+void linear(const Linear& args) {
   const Index outputs = total_outputs(args);
+  const Index tiles = ceil_div(args.x.rows, 16) * ceil_div(outputs, 16);
+  const Index workers = workers_for(product_cycles(args.x.rows, outputs * args.x.cols), tiles);
   const Index down = row_parts(args.x.rows, outputs, workers), across = workers / down;
   // Transposing x and the results costs rows * (depth + outputs), and the weights outputs * depth
   // for every block of rows.
@@ -92,12 +95,6 @@ void multiply(const Linear& args, Index workers) {
     (in_place ? multiply_rectangle<WeightsInPlace>
               : multiply_rectangle<WeightsInPanels>)(args, rows, worker % across, across);
   });
-}
-
-void linear(const Linear& args) {
-  const Index outputs = total_outputs(args);
-  const Index tiles = ceil_div(args.x.rows, 16) * ceil_div(outputs, 16);
-  multiply(args, workers_for(product_cycles(args.x.rows, outputs * args.x.cols), tiles));
 }
 
 }  // namespace ff::cpu::FF_ISA

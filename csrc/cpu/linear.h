@@ -1,7 +1,8 @@
+// Sharing a chain of products among threads.
 #pragma once
 
-#include "cpu/kernels.h"
 #include "cpu/simd.h"
+#include "cpu/threads.h"
 
 namespace ff::cpu::FF_ISA {
 
@@ -10,7 +11,22 @@ FF_INLINE double product_cycles(Index rows, Index weights) {
   return static_cast<double>(max(rows, 4)) * weights / (2 * kLanes);
 }
 
-// `linear` on a given number of threads.
-void multiply(const Linear& args, Index workers);
+// Calls body(first row, rows) for tiles of tokens whose `width` intermediate values stay in cache.
+// Threads that have enough tokens, or small weights, take their own tiles and never meet. Otherwise
+// the tiles come one by one, and the kernels that `body` calls share each among the threads.
+template <class Body>
+FF_INLINE void for_each_token_tile(Index tokens, Index weights, Index width, Body body) {
+  const Index workers = workers_for(product_cycles(tokens, weights), tokens);
+  const Index enough = weights <= (1 << 16) ? 16 : 128;
+  const Index owners = tokens >= workers * enough ? workers : 1;
+  // 256 KB of values, or as many tokens as it takes to pay for streaming the weights.
+  const Index most = max(owners == workers ? 192 : 384, (1 << 16) / max(width, 1));
+  parallel(owners, [&](Index worker) {
+    const Range mine = share(tokens, worker, owners, 4);
+    const Index height = even_block(mine.size(), most, kLanes);
+    for (Index row = mine.begin; row < mine.end; row += height)
+      body(row, min(height, mine.end - row));
+  });
+}
 
 }  // namespace ff::cpu::FF_ISA

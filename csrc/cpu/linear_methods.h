@@ -29,10 +29,10 @@ class WeightsInPlace {
 
   static FF_INLINE Index sums_per_slab(Index rows) { return (rows + 4 * kMostQuadRows) * kSlab; }
 
-  WeightsInPlace(Blocking most, Dtype weights)
+  explicit WeightsInPlace(Blocking most)
       : packed_(most.rows * most.depth),
         quad_rows_(kQuadsPerVector, most.depth),
-        converted_(weights == Dtype::kFloat32 ? 0 : kTileRows, most.depth) {}
+        converted_(kTileRows, most.depth) {}
 
   void prepare(const Matrix& x) {
     // One vector of tokens has too few accumulators to hide the multiply-add's latency.
@@ -165,7 +165,8 @@ class WeightsInPanels {
 
   static FF_INLINE Index sums_per_slab(Index rows) { return rows * kSlab; }
 
-  WeightsInPanels(Blocking most, Dtype) : x_(most.rows, most.depth), panels_(most.depth * kSlab) {}
+  explicit WeightsInPanels(Blocking most)
+      : x_(most.rows, most.depth), panels_(most.depth * kSlab) {}
 
   void prepare(const Matrix& x) {
     rows_ = x.rows;

@@ -4,51 +4,48 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <memory>
 #include <new>
-#include <vector>
 
 namespace ff::cpu {
 namespace {
 
 constexpr Index kCacheLine = 64;
 constexpr Index kHugePage = 2 << 20;
-// A larger buffer is released after its call, so one unusual call does not pin memory for good.
-constexpr Index kLargestKeptBuffer = 8 << 20;
+// Address space only: a page is backed once a kernel has needed it.
+constexpr Index kArenaBytes = 48 << 20;
 
-struct Buffer {
-  std::unique_ptr<void, decltype([](void* data) { std::free(data); })> data;
-  Index bytes = 0;
+char* allocate(Index bytes) {
+  void* data = std::aligned_alloc(kHugePage, round_up(bytes, kHugePage));
+  if (!data) throw std::bad_alloc();
+  // Besides saving faults, huge pages spread a packed block evenly over L2's sets.
+  prepare_output(data, bytes);
+  return static_cast<char*>(data);
+}
+
+struct Arena {
+  char* data = nullptr;
+  Index used = 0;
+
+  ~Arena() { std::free(data); }
 };
 
-struct BufferStack {
-  std::vector<Buffer> buffers;
-  std::size_t in_use = 0;
-};
-
-thread_local BufferStack thread_buffers;
+thread_local Arena arena;
 
 }  // namespace
 
-Scratch::Scratch(Index floats) {
-  BufferStack& stack = thread_buffers;
-  if (stack.in_use == stack.buffers.size()) stack.buffers.emplace_back();
-  Buffer& buffer = stack.buffers[stack.in_use];
-  const Index bytes = round_up(max(floats, 1) * Index{sizeof(float)}, kCacheLine);
-  if (buffer.bytes < bytes) {
-    buffer = {};
-    buffer.data.reset(std::aligned_alloc(kCacheLine, bytes));
-    if (!buffer.data) throw std::bad_alloc();
-    buffer.bytes = bytes;
-  }
-  data_ = static_cast<float*>(buffer.data.get());
-  ++stack.in_use;
+Scratch::Scratch(Index floats) : bytes_(round_up(floats * Index{sizeof(float)}, kCacheLine)) {
+  if (!arena.data) arena.data = allocate(kArenaBytes);
+  in_arena_ = arena.used + bytes_ <= kArenaBytes;
+  data_ = reinterpret_cast<float*>(in_arena_ ? arena.data + arena.used : allocate(bytes_));
+  if (in_arena_) arena.used += bytes_;
 }
 
 Scratch::~Scratch() {
-  BufferStack& stack = thread_buffers;
-  Buffer& buffer = stack.buffers[--stack.in_use];
-  if (buffer.bytes > kLargestKeptBuffer) buffer = {};
+  if (in_arena_) {
+    arena.used -= bytes_;
+  } else {
+    std::free(data_);
+  }
 }
 
 void prepare_output([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {

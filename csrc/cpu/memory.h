@@ -5,8 +5,8 @@
 
 namespace ff::cpu {
 
-// Uninitialised floats, aligned to a cache line. Each thread keeps a stack of buffers between
-// calls, so instances must live on the call stack.
+// Uninitialised floats, aligned to a cache line. They come from a stack that each thread keeps
+// between calls, so instances must live on the call stack. What does not fit is allocated.
 class Scratch {
  public:
   explicit Scratch(Index floats);
@@ -18,6 +18,8 @@ class Scratch {
 
  private:
   float* data_;
+  Index bytes_;
+  bool in_arena_;
 };
 
 // Asks for huge pages behind a large output that is about to be written in full. Faulting in fresh

@@ -5,7 +5,8 @@
 
 namespace ff::cpu {
 
-// The host program defines these two, so the kernels need no torch header.
+// The host program defines these two, so the kernels need no torch header. Inside a worker the
+// count is 1: a kernel called there runs on that thread alone.
 Index thread_count();
 void run_workers(Index workers, void (*work)(Index begin, Index end, void* context), void* context);
 

@@ -40,6 +40,8 @@ class Prefetcher {
   Index rate_ = 0, credit_ = 0;  // in bytes
 };
 
+FF_INLINE void prefetch(const Matrix& rows) { Prefetcher(rows, 1).step(); }
+
 // c (+)= a b. Each element of the float32 matrix `a`, read where it lies, is broadcast against
 // `cols` columns of a row of b.
 void multiply_tiles(const Matrix& a, Block b, Index cols, Block c, bool accumulate,

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 try:
-    import fusedformer._C as extension
+    import fusedformer._C
 except ImportError as error:
     raise ImportError(
         f"fusedformer's compiled extension is missing or does not load with torch "
         f"{torch.__version__} ({error}). Build it with `pip install .` in the source folder."
     ) from error
 
+extension = fusedformer._C
 if _requested := os.environ.get("FUSEDFORMER_CPU_ISA"):
     extension.select_instruction_set(_requested)
 
@@ -48,6 +49,7 @@ add_norm_backward = _kernel("add_norm_backward")
 activation_forward = _kernel("activation_forward")
 activation_backward = _kernel("activation_backward")
 attention_forward = _kernel("attention_forward")
+encoder_layer = _kernel("encoder_layer")
 _attention_backward = _kernel("attention_backward")
 _linear = _kernel("linear")
 _qkv = _kernel("qkv")
@@ -57,7 +59,7 @@ _feed_forward = _kernel("feed_forward")
 _HAS_BFLOAT16_PRODUCTS = extension.has_bfloat16_products()
 
 
-def _torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
+def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
     """Native bfloat16 products have twice the float32 rate, once there is enough work to start."""
     return (
         x.dtype is torch.bfloat16
@@ -65,7 +67,7 @@ def _torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
         and x.numel() >= 24 * x.shape[-1]
         and x.numel() * weight.numel() > x.shape[-1] << 22
         and extension.active_instruction_set() == "avx512"
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 
@@ -79,7 +81,7 @@ def _torch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
-    if _torch_multiplies_faster(a, b):
+    if torch_multiplies_faster(a, b):
         out.addmm_(a, b, beta=int(accumulate))
     else:
         _matmul(a, b, out, accumulate)
@@ -88,7 +90,7 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, pre: Tensor | None, activation: int
 ) -> None:
-    if not _torch_multiplies_faster(x, weight):
+    if not torch_multiplies_faster(x, weight):
         _linear(x, weight, bias, out, pre, activation)
         return
     product = _torch_linear(x, weight, bias, out if pre is None else pre)
@@ -98,7 +100,7 @@ def linear(
 
 def qkv(x: Tensor, *tensors: Any) -> None:
     """`tensors` are three weights, each followed by its bias, and then three outputs."""
-    if not _torch_multiplies_faster(x, tensors[0]):
+    if not torch_multiplies_faster(x, tensors[0]):
         _qkv(x, *tensors)
         return
     for weight, bias, out in zip(tensors[0:6:2], tensors[1:6:2], tensors[6:], strict=True):
@@ -119,7 +121,7 @@ def feed_forward(
     activation: int,
     dropout_p: float,
 ) -> None:
-    if not _torch_multiplies_faster(x, w1):
+    if not torch_multiplies_faster(x, w1):
         _feed_forward(x, w1, b1, w2, b2, up, seed, out, pre, gate, activation, dropout_p)
         return
     hidden = x.new_empty(x.numel() // x.shape[-1], w1.shape[0])
@@ -148,6 +150,11 @@ def attention_backward(
         samples = query.shape[0] if cu_seq_q is None else cu_seq_q.numel() - 1
         shape = (1, 1, 1, 1, *bias.shape)[-4:] if cu_seq_q is None else (1, heads, 1, bias.shape[1])
         bias_sums = _bias_sums(shape, samples, heads)
+        if bias.dtype != query.dtype:
+            # A float32 gradient would show the rounding of a half-precision output.
+            out = torch.empty_like(saved[7], dtype=torch.float32)
+            attention_forward(*saved[:7], out, None, *options)
+            saved = (*saved[:7], out, saved[8])
     _attention_backward(grad_out, *saved, grad_query, key_sums, value_sums, bias_sums, *options)
 
     for grad, sums in ((grad_key, key_sums), (grad_value, value_sums)):

@@ -25,7 +25,7 @@ def environment() -> dict[str, str]:
         "fusedformer": version("fusedformer"),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "built with": f"{extension.compiler}, against the stable ABI in torch {extension.torch_headers}",
+        "built with": f"{extension.compiler}, torch {extension.torch_headers}",
         "processor": _processor(),
         "threads": str(torch.get_num_threads()),
         "instruction sets": ", ".join(

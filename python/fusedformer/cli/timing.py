@@ -36,7 +36,7 @@ def _turn(call: Callable[[], Any]) -> float:
 
 
 class MultiplyAddLimit:
-    """A contender that only multiplies and adds in registers, and so measures the machine's limit."""
+    """A contender that only multiplies and adds in registers: the machine's limit."""
 
     def __call__(self) -> None:
         self.operations = extension.multiply_add_loop(2_000_000)

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.models.family import find
 from fusedformer.models.fused_module import FusedModule
-from fusedformer.models.layer import FusedLayer, PaddingPlan, requests
+from fusedformer.models.layer import FusedLayer, PaddingPlan, requests, takes_packed_tokens
 from fusedformer.nn.inspection import is_observed
 from fusedformer.nn.packing import Packing, can_pack, read_if
 
@@ -25,14 +24,14 @@ class FusedEncoder(FusedModule):
         **kwargs: Any,
     ) -> Any:
         """`fusedformer_pooled` is a task head's word that it reads only each first token."""
-        run = super().forward  # type: ignore[misc]
+        run = super().forward
         x, mask = hidden_states, attention_mask
         pooled = fusedformer_pooled and self.skip_padding is not False
         zeroes = self.skip_padding is True and mask is not None
         if not (pooled or zeroes) or not _is_token_mask(mask, x):
             return run(x, mask, *args, **kwargs)
 
-        layers = list(find(self, self.family.layers))  # type: ignore[arg-type]
+        layers = list(self.family.encoder.find(self)["layers"])
         whole_stack = self.packing_obstacle(args, kwargs) is None
         packing = None
         if can_pack(x) and (whole_stack or zeroes):
@@ -61,11 +60,12 @@ class FusedEncoder(FusedModule):
         """Why the tokens cannot stay packed from the first layer to the last, if they cannot."""
         if requests(self.config, kwargs, "output_hidden_states"):
             return "hidden states are returned"
-        layers = find(self, self.family.layers)  # type: ignore[arg-type]
+        layers = self.family.encoder.find(self)["layers"]
         for index, layer in enumerate(layers):
-            if not isinstance(layer, FusedLayer) or layer.obstacle(args, kwargs) is not None:
+            parts = self.family.layer.find(layer)
+            if not isinstance(layer, FusedLayer) or layer.obstacle(parts, args, kwargs) is not None:
                 return f"layer {index} is not fully fused"
-            if is_observed(layer) or not layer.takes_packed_tokens():  # type: ignore[arg-type]
+            if is_observed(layer) or not takes_packed_tokens(parts):
                 return f"layer {index} has a hook or an unknown module"
         return None if len(layers) else "there are no layers"
 

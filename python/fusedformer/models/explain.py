@@ -10,7 +10,7 @@ from fusedformer import backends
 from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families import FAMILIES
 from fusedformer.models.fuse import fusable_as, refusal
-from fusedformer.models.heads import FusedTokenHead, announce_pooling, pooled_encoder
+from fusedformer.models.heads import FusedPoolingHead, FusedTokenHead
 from fusedformer.models.layer import FusedLayer
 from fusedformer.nn.inspection import activation_name, is_plain
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
@@ -18,6 +18,7 @@ from fusedformer.nn.transformer_layers import TransformerDecoderLayer, Transform
 
 _SKIPPED = "padding is skipped, and left as zeros"
 _NEVER = "padding is never skipped"
+_LEFT = "left to transformers, because "
 _NOT_YET = "not fused: call ff.fuse(model)"
 
 
@@ -30,11 +31,7 @@ class Report(str):
 
 def explain(model: nn.Module) -> Report:
     """A printable report on `model` as it is now, with whatever hooks and adapters it has."""
-    pooled = [
-        pooled_encoder(m)
-        for m in model.modules()
-        if announce_pooling in m._forward_pre_hooks.values()
-    ]
+    pooled = [m.pooled_encoder() for m in model.modules() if isinstance(m, FusedPoolingHead)]
     names: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, module in model.named_modules():
         if (status := _status(module, pooled)) is not None:
@@ -52,23 +49,24 @@ def explain(model: nn.Module) -> Report:
 
 def _backend(model: nn.Module) -> str:
     kinds = {(p.device.type, p.dtype) for p in model.parameters() if p.is_floating_point()}
-    described = [
-        f"{dtype} on {device} uses the {backends.forced or backends.choose('', device, dtype)} backend"
-        for device, dtype in kinds
-    ]
+    described = []
+    for device, dtype in kinds:
+        backend = backends.forced or backends.choose("explain", device, dtype)
+        described.append(f"{dtype} on {device} uses the {backend} backend")
     return "; ".join(sorted(described)) or "no weights"
 
 
 def _status(module: Any, pooled: list[Any]) -> str | None:
     if isinstance(module, FusedEncoder):
         return _padding(module, any(module is encoder for encoder in pooled))
-    if isinstance(module, (FusedLayer, FusedTokenHead)):
-        obstacle = module.obstacle((), {}) if isinstance(module, FusedLayer) else module.obstacle()
-        return (
-            f"left to transformers, because {obstacle}"
-            if obstacle
-            else _fused(module.parts()._asdict())
-        )
+    if isinstance(module, FusedLayer):
+        parts = module.family.layer.find(module)
+        obstacle = module.obstacle(parts, (), {})
+        del parts["attention"]
+        return _LEFT + obstacle if obstacle else _fused(parts)
+    if isinstance(module, FusedTokenHead):
+        obstacle = module.family.token_head.obstacle(module, module.family)
+        return _LEFT + obstacle if obstacle else _fused(module.family.token_head.find(module))
     if isinstance(module, TransformerEncoder):
         return {
             True: _SKIPPED,
@@ -88,8 +86,8 @@ def _status(module: Any, pooled: list[Any]) -> str | None:
         return (
             _NOT_YET if type(module) in DROP_INS else "not fused, because its class is a subclass"
         )
-    if (match := fusable_as(module)) is not None:
-        reason = refusal(module, *match)
+    if (match := fusable_as(module)) is not None and not isinstance(module, FusedPoolingHead):
+        reason = refusal(module, match)
         return f"not fused, because {reason}" if reason else _NOT_YET
     return None
 

@@ -1,73 +1,78 @@
 """How a family of Hugging Face models is described. Nothing here imports transformers."""
 
-import sys
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
-
-class LayerParts(NamedTuple):
-    """The parts of a post-norm encoder layer: paths in a description, and modules once found."""
-
-    query: Any
-    key: Any
-    value: Any
-    attention_output: Any
-    attention_output_dropout: Any
-    attention_norm: Any
-    expand: Any
-    activation: Any
-    contract: Any
-    output_dropout: Any
-    output_norm: Any
+from fusedformer.nn.inspection import has_global_hooks, is_plain
 
 
-class TokenHeadParts(NamedTuple):
-    """The parts of a language-model head, in the order that they run."""
+class Layout:
+    """Where a module's parts are, by dotted path as in a `state_dict`.
 
-    dense: Any
-    activation: Any
-    norm: Any
-    decoder: Any
+    `containers` names the class of each submodule on the way to them, whose forward is bypassed.
+    """
+
+    def __init__(self, containers: dict[str, str], **parts: str) -> None:
+        self.containers, self.parts = containers, parts
+        # This is walked at every call, so each path is one step from a container found before it.
+        known = ["", *containers]
+        steps = [path.rpartition(".") for path in (*containers, *parts.values())]
+        steps_from = [(known.index(parent), name) for parent, _, name in steps]
+        self._container_steps, self._steps = steps_from[: len(containers)], steps_from
+
+    def find(self, module: nn.Module) -> dict[str, Any]:
+        """Each part by name, or None if it is missing."""
+        found = _walk(module, self._steps)[len(self.containers) :]
+        return dict(zip(self.parts, found, strict=True))
+
+    def find_containers(self, module: nn.Module) -> list[Any]:
+        return _walk(module, self._container_steps)
+
+    def obstacle(self, module: nn.Module, family: "Family") -> str | None:
+        """Why the containers' forwards cannot be bypassed, if they cannot."""
+        if has_global_hooks():
+            return "a global module hook is registered"
+        for (path, name), found in zip(
+            self.containers.items(), self.find_containers(module), strict=True
+        ):
+            cls = type(found)
+            if cls.__name__ != name or cls.__module__ != family.module or not is_plain(found, cls):
+                return f"{path} has a hook, or is not a plain {name}"
+        return None
+
+
+def _walk(module: nn.Module, steps: list[tuple[int, str]]) -> list[Any]:
+    found: list[Any] = [module]
+    for parent, name in steps:
+        if found[parent] is None:
+            found.append(None)
+            continue
+        state = found[parent].__dict__
+        found.append(state[name] if name in state else state["_modules"].get(name))
+    return found[1:]
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """Classes are named as they are in `module`. Paths are dotted, as in a `state_dict`."""
+    """Classes are named as they are in `module`."""
 
     name: str
     module: str
 
-    encoder: str
-    layers: str  # the encoder's list of layers
+    encoder_class: str
+    encoder: Layout  # layers
 
-    layer: str
-    layer_parts: LayerParts
-    # The modules between a layer and its parts, by path. Their forwards are bypassed.
-    containers: dict[str, str]
-    attention: str  # the path of the container with `config`, `scaling` and `dropout`
-    head_size: str  # that container's attribute
-    # Every parameter of the forwards above. One more means code that this was not written for.
+    layer_class: str
+    layer: Layout  # the parts that models/layer.py reads
+    head_size: str  # an attribute of the layer's `attention`
+
+    token_head_class: str
+    token_head: Layout  # dense, activation, norm, decoder
+
+    pooling_head_classes: tuple[str, ...]  # task heads that read only the first token
+    pooling_head: Layout  # encoder
+
+    # Every parameter of the forwards that are replaced. One more means unfamiliar code.
     known_parameters: frozenset[str]
-
-    token_head: str
-    token_head_parts: TokenHeadParts
-    token_head_containers: dict[str, str]
-
-    # Task heads that use only the first token, and the modules on its way, from the head.
-    pooling_heads: tuple[str, ...]
-    pooling_containers: dict[str, str]
-    encoder_in_head: str
-
-    def cls(self, name: str) -> type:
-        return getattr(sys.modules[self.module], name)
-
-
-def find(module: nn.Module, path: str) -> Any:
-    """The attribute at `path`, or None. Children are looked up directly: this runs at every call."""
-    found: Any = module
-    for name in path.split("."):
-        state = getattr(found, "__dict__", {})
-        found = state[name] if name in state else state.get("_modules", {}).get(name)
-    return found

@@ -2,15 +2,15 @@
 
 import inspect
 import warnings
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import nn
 
 from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families import FAMILIES
-from fusedformer.models.family import Family, find
+from fusedformer.models.family import Family, Layout
 from fusedformer.models.fused_module import FusedModule
-from fusedformer.models.heads import FusedTokenHead, announce_pooling, pooling_family
+from fusedformer.models.heads import FusedPoolingHead, FusedTokenHead
 from fusedformer.models.layer import FusedLayer
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
 from fusedformer.ops.arguments import invalid
@@ -35,10 +35,8 @@ def fuse(model: Model, *, skip_padding: bool | None = None) -> Model:
         if type(module) in DROP_INS:
             module.__class__ = DROP_INS[type(module)]
             setattr(module, _CONVERTED, True)
-        elif pooling_family(module) is not None:
-            module.register_forward_pre_hook(announce_pooling, with_kwargs=True)
-        elif (match := fusable_as(module)) is not None and refusal(module, *match) is None:
-            match[0].apply_to(module, match[1])
+        elif (match := fusable_as(module)) is not None and refusal(module, match) is None:
+            match.mixin.apply_to(module, match.family)
         if isinstance(module, (FusedEncoder, TransformerEncoder)):
             module.skip_padding = skip_padding
     if not any(isinstance(module, (FusedModule, *DROP_INS.values())) for module in model.modules()):
@@ -65,44 +63,51 @@ def unfuse(model: Model) -> Model:
             module.__class__ = module.original
         elif cls in stock and state.pop(_CONVERTED, False):
             module.__class__ = stock[cls]
-        for key, hook in list(module._forward_pre_hooks.items()):
-            if hook is announce_pooling:
-                del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
     return model
 
 
-def fusable_as(module: nn.Module) -> tuple[type[FusedModule], Family] | None:
-    """The fused forward that fits the module's class or one of its bases, and its family."""
+class Match(NamedTuple):
+    mixin: type[FusedModule]
+    family: Family
+    layout: Layout
+
+
+def fusable_as(module: nn.Module) -> Match | None:
+    """The fused forward that fits the module's class, or one of its bases."""
     for cls in type(module).__mro__:
         for family in FAMILIES:
-            if cls.__module__ == family.module:
-                mixins = {
-                    family.layer: FusedLayer,
-                    family.encoder: FusedEncoder,
-                    family.token_head: FusedTokenHead,
-                }
-                if cls.__name__ in mixins:
-                    return mixins[cls.__name__], family
+            if cls.__module__ != family.module:
+                continue
+            for names, mixin, layout in (
+                ([family.layer_class], FusedLayer, family.layer),
+                ([family.encoder_class], FusedEncoder, family.encoder),
+                ([family.token_head_class], FusedTokenHead, family.token_head),
+                (family.pooling_head_classes, FusedPoolingHead, family.pooling_head),
+            ):
+                if cls.__name__ in names:
+                    return Match(mixin, family, layout)
     return None
 
 
-def refusal(module: nn.Module, mixin: type[FusedModule], family: Family) -> str | None:
+def refusal(module: nn.Module, match: Match) -> str | None:
     """Why a module of a known family cannot be fused, if it cannot."""
-    cls = type(module)
+    cls, (mixin, family, layout) = type(module), match
     if cls.__module__.startswith("torch.distributed.fsdp"):
         return "it is sharded already: call fuse before fully_shard"
     if cls.__module__ != family.module:
         return f"its class, {cls.__module__}.{cls.__name__}, may compute something else"
     if "forward" in vars(module):
         return "its forward has been replaced"
-    containers, paths = {
-        FusedLayer: (family.containers, family.layer_parts),
-        FusedTokenHead: (family.token_head_containers, family.token_head_parts),
-        FusedEncoder: ({}, (family.layers,)),
-    }[mixin]
-    for owner in (cls, *map(family.cls, containers.values())):
-        unknown = inspect.signature(owner.forward).parameters.keys() - family.known_parameters  # type: ignore[attr-defined]
-        if unknown:
-            return f"{owner.__name__}.forward has the unknown parameter {min(unknown)!r}"
-    missing = [path for path in paths if find(module, path) is None]
-    return f"it has no {missing[0]}" if missing else None
+    for name, part in layout.find(module).items():
+        if part is None:
+            return f"it has no {layout.parts[name]}"
+    if mixin is FusedPoolingHead:  # which replaces no code
+        return None
+    for owner in (module, *layout.find_containers(module)):
+        if type(owner).__module__ == family.module:
+            unknown = (
+                inspect.signature(type(owner).forward).parameters.keys() - family.known_parameters
+            )
+            if unknown:
+                return f"{type(owner).__name__}.forward has the unknown parameter {min(unknown)!r}"
+    return None

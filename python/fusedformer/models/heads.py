@@ -1,53 +1,48 @@
-"""Task heads: fusing the language-model head, and telling the encoder when only one token is read."""
+"""Task heads: the fused language-model head, and heads that read only the first token."""
 
+import inspect
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fusedformer.models.encoder import FusedEncoder
-from fusedformer.models.families import FAMILIES
-from fusedformer.models.family import Family, TokenHeadParts, find
-from fusedformer.models.fused_module import FusedModule, changed_container
+from fusedformer.models.fused_module import FusedModule
 from fusedformer.nn import blocks
 from fusedformer.nn.inspection import is_observed
 
 
 class FusedTokenHead(FusedModule):
     def forward(self, hidden_states: Tensor) -> Tensor:
-        if self.obstacle() is not None:
-            return super().forward(hidden_states)  # type: ignore[misc]
-        parts = self.parts()
-        x = blocks.project(hidden_states, parts.dense, parts.activation)
-        return blocks.project(blocks.add_norm(x, None, None, parts.norm), parts.decoder)
-
-    def parts(self) -> TokenHeadParts:
-        return TokenHeadParts(*[find(self, path) for path in self.family.token_head_parts])  # type: ignore[arg-type]
-
-    def obstacle(self) -> str | None:
-        return changed_container(self, self.family, self.family.token_head_containers)
+        if self.family.token_head.obstacle(self, self.family) is not None:
+            return super().forward(hidden_states)
+        parts = self.family.token_head.find(self)
+        x = blocks.project(hidden_states, parts["dense"], parts["activation"])
+        return blocks.project(blocks.add_norm(x, None, None, parts["norm"]), parts["decoder"])
 
 
-def pooling_family(head: nn.Module) -> Family | None:
-    """The family of a task head that reads only the first token. A subclass might read more."""
-    cls = type(head)
-    if cls.__module__.startswith("torch.distributed.fsdp"):
-        cls = cls.__bases__[-1]
-    for family in FAMILIES:
-        if cls.__module__ == family.module and cls.__name__ in family.pooling_heads:
-            return family
-    return None
+class FusedPoolingHead(FusedModule):
+    """The word to the encoder travels with the call. So calling the base model directly, or from
+    another thread, still computes every position."""
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.pooled_encoder() is not None:
+            kwargs["fusedformer_pooled"] = True
+        return super().forward(*args, **kwargs)
 
-def pooled_encoder(head: nn.Module) -> FusedEncoder | None:
-    """The head's fused encoder, if nothing between them can see more than the first token."""
-    family = pooling_family(head)
-    if family is None or changed_container(head, family, family.pooling_containers) is not None:
-        return None
-    encoder = find(head, family.encoder_in_head)
-    return encoder if isinstance(encoder, FusedEncoder) and not is_observed(encoder) else None  # type: ignore[arg-type]
+    def pooled_encoder(self) -> FusedEncoder | None:
+        """The fused encoder, if nothing between it and this head sees more than the first token."""
+        layout = self.family.pooling_head
+        if layout.obstacle(self, self.family) is not None:
+            return None
+        encoder = layout.find(self)["encoder"]
+        return encoder if isinstance(encoder, FusedEncoder) and not is_observed(encoder) else None
 
+    @classmethod
+    def own_attributes(cls, original: Any) -> dict[str, Any]:
+        def forward(self: FusedPoolingHead, *args: Any, **kwargs: Any) -> Any:
+            return cls.forward(self, *args, **kwargs)
 
-def announce_pooling(head: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A forward pre-hook. The word travels with the call, so calling the base model directly, or
-    from another thread, still computes every position."""
-    return None if pooled_encoder(head) is None else (args, {**kwargs, "fusedformer_pooled": True})
+        # Trainer and sentence-transformers choose what to pass from this signature.
+        vars(forward)["__signature__"] = inspect.signature(original.forward)
+        forward.__doc__ = original.forward.__doc__
+        return {"forward": forward}

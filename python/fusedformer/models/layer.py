@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from fusedformer.models.family import LayerParts, find
-from fusedformer.models.fused_module import FusedModule, changed_container
+from fusedformer.models.fused_module import FusedModule
 from fusedformer.nn import blocks
-from fusedformer.nn.inspection import is_tokenwise
+from fusedformer.nn.inspection import is_plain, is_tokenwise
 from fusedformer.nn.packing import Packing
 
 # Keywords that, when set, make transformers' attention do more than the fused one does.
@@ -49,65 +48,90 @@ class FusedLayer(FusedModule):
         fusedformer_plan: PaddingPlan | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        plan, x = fusedformer_plan, hidden_states
+        plan, x, parts = fusedformer_plan, hidden_states, self.family.layer.find(self)
         if plan is not None and plan.dropped is None:
-            return self._encode(x, plan.packing, first_only=self is plan.pooled_layer)
-        if self.obstacle(args, kwargs) is not None:
-            x = super().forward(x, attention_mask, *args, **kwargs)  # type: ignore[misc]
-        elif plan is not None and plan.packing is not None and self.takes_packed_tokens():
-            return plan.packing.unpack(self._encode(plan.packing.pack(x), plan.packing))
+            return self._encode(x, parts, plan.packing, first_only=self is plan.pooled_layer)
+        if self.obstacle(parts, args, kwargs) is not None:
+            x = super().forward(x, attention_mask, *args, **kwargs)
+        elif plan is not None and plan.packing is not None and takes_packed_tokens(parts):
+            return plan.packing.unpack(self._encode(plan.packing.pack(x), parts, plan.packing))
         else:
-            x = self._encode(x, attention_mask)
-        return x if plan is None else x.masked_fill(plan.dropped, 0)
+            x = self._encode(x, parts, attention_mask)
+        return x if plan is None or plan.dropped is None else x.masked_fill(plan.dropped, 0)
 
     def feed_forward_chunk(self, x: Tensor) -> Tensor:
-        """transformers' forward calls this, so a layer whose attention is left to it is half fused."""
-        if changed_container(self, self.family, self.family.containers) is not None:
+        """transformers' forward calls this, so a layer that is left to it is still half fused."""
+        if self.family.layer.obstacle(self, self.family) is not None:
             return super().feed_forward_chunk(x)  # type: ignore[misc]
-        return _feed_forward(x, self.parts())
+        return _feed_forward(x, self.family.layer.find(self))
 
-    def parts(self) -> LayerParts:
-        return LayerParts(*[find(self, path) for path in self.family.layer_parts])  # type: ignore[arg-type]
-
-    def obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def obstacle(
+        self, parts: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> str | None:
         """Why a call with these further arguments is left to transformers' forward, if it is."""
-        reason = changed_container(self, self.family, self.family.containers)
-        if reason is not None:
+        if (reason := self.family.layer.obstacle(self, self.family)) is not None:
             return reason
-        attention = find(self, self.family.attention)  # type: ignore[arg-type]
-        config = attention.config
-        if attention.is_causal or any(arg is not None for arg in args):
-            return "it is a decoder layer: only its feed-forward and last norm are fused"
-        if config._attn_implementation not in ("sdpa", "eager"):
-            return f"its attention is {config._attn_implementation!r}: only its feed-forward and last norm are fused"
-        if requests(config, kwargs, "output_attentions"):
-            return "attention weights are returned: only its feed-forward and last norm are fused"
+        config = parts["attention"].config
+        if parts["attention"].is_causal or any(arg is not None for arg in args):
+            reason = "it is a decoder layer"
+        elif config._attn_implementation not in ("sdpa", "eager"):
+            reason = f"its attention is {config._attn_implementation!r}"
+        elif requests(config, kwargs, "output_attentions"):
+            reason = "attention weights are returned"
         for name in _ATTENTION_KEYWORDS:
-            if kwargs.get(name) is not None and kwargs[name] is not False:
-                return f"{name} is given"
-        return None
+            if name in kwargs and kwargs[name] is not None and kwargs[name] is not False:
+                reason = reason or f"{name} is given"
+        return reason and f"{reason} (its feed-forward and last norm are still fused)"
 
-    def takes_packed_tokens(self) -> bool:
-        return all(map(is_tokenwise, self.parts()))
-
-    def _encode(self, x: Tensor, mask: Tensor | Packing | None, first_only: bool = False) -> Tensor:
-        parts = self.parts()
-        attention = find(self, self.family.attention)  # type: ignore[arg-type]
-        if first_only and isinstance(mask, Packing):
-            key, value = blocks.project(x, parts.key), blocks.project(x, parts.value)
-            x, mask = mask.first_queries(x)
-            query = blocks.project(x, parts.query)
-        else:
-            query, key, value = blocks.project_qkv(x, parts.query, parts.key, parts.value)
+    def _encode(
+        self,
+        x: Tensor,
+        parts: dict[str, Any],
+        mask: Tensor | Packing | None,
+        first_only: bool = False,
+    ) -> Tensor:
+        attention = parts["attention"]
+        projections = parts["query"], parts["key"], parts["value"], parts["projection"]
         dropout_p = attention.dropout.p if attention.training else 0.0
-        head_size = getattr(attention, self.family.head_size)
-        context = blocks.attend(query, key, value, head_size, mask, dropout_p, attention.scaling)
-        del query, key, value  # so that the next results reuse their memory, while it is in cache
-        context = blocks.project(context, parts.attention_output)
-        x = blocks.add_norm(context, x, parts.attention_output_dropout, parts.attention_norm)
-        return _feed_forward(x, parts)
+        head_size, scale = getattr(attention, self.family.head_size), attention.scaling
+        if (
+            not first_only
+            and dropout_p == 0
+            and all(is_plain(part, nn.Linear) for part in projections)
+        ):
+            tail = blocks.LayerTail(
+                parts["attention_dropout"],
+                parts["norm1"],
+                parts["expand"],
+                parts["activation"],
+                None,
+                parts["contract"],
+                parts["output_dropout"],
+                parts["norm2"],
+            )
+            out = blocks.whole_layer(
+                x, blocks.weights_and_biases(*projections), tail, mask, head_size, scale
+            )
+            if out is not None:
+                return out
+
+        if first_only and isinstance(mask, Packing):
+            key, value = blocks.project(x, parts["key"]), blocks.project(x, parts["value"])
+            x, mask = mask.first_queries(x)
+            query = blocks.project(x, parts["query"])
+        else:
+            query, key, value = blocks.project_qkv(x, *projections[:3])
+        context = blocks.attend(query, key, value, head_size, mask, dropout_p, scale)
+        context = blocks.project(context, parts["projection"])
+        return _feed_forward(
+            blocks.add_norm(context, x, parts["attention_dropout"], parts["norm1"]), parts
+        )
 
 
-def _feed_forward(x: Tensor, parts: LayerParts) -> Tensor:
-    out = blocks.feed_forward(x, parts.expand, parts.activation, None, parts.contract)
-    return blocks.add_norm(out, x, parts.output_dropout, parts.output_norm)
+def takes_packed_tokens(parts: dict[str, Any]) -> bool:
+    return all(name == "attention" or is_tokenwise(part) for name, part in parts.items())
+
+
+def _feed_forward(x: Tensor, parts: dict[str, Any]) -> Tensor:
+    out = blocks.feed_forward(x, parts["expand"], parts["activation"], None, parts["contract"])
+    return blocks.add_norm(out, x, parts["output_dropout"], parts["norm2"])

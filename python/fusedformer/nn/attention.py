@@ -45,13 +45,11 @@ class MultiheadAttention(nn.MultiheadAttention):
             )
         batched = query.dim() == 3
         q, k, v = self._project(query, key, value)
-        if is_causal and attn_mask is None:
-            raise ArgumentError(f"{_NAME}: is_causal is a hint about attn_mask, which is missing")
-        # As in torch, the hint stands in for the mask only when there is nothing to merge it with.
-        is_causal = is_causal and key_padding_mask is None and not need_weights
-        mask = None
-        if key_padding_mask is not None or (attn_mask is not None and not is_causal):
-            mask = self._merged_mask(attn_mask, key_padding_mask, q, k.shape[2], batched)
+        samples, _, queries, _ = q.shape
+        sizes = samples, queries, k.shape[2]
+        mask, is_causal = self.merged_mask(
+            attn_mask, key_padding_mask, is_causal, sizes, q.dtype, batched, need_weights
+        )
         if self.bias_k is not None or self.add_zero_attn:
             k, v, mask = self._append_keys(k, v, mask)
 
@@ -81,7 +79,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         return linear(x, out_proj.weight, out_proj.bias)
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        """Q, K and V as (samples, heads, tokens, head size), in as few products as the inputs allow."""
+        """Q, K and V as (samples, heads, tokens, head size), in as few products as possible."""
         if query.dim() not in (2, 3) or query.shape[-1] != self.embed_dim:
             raise invalid(
                 _NAME, "query", f"have 2 or 3 dimensions and width {self.embed_dim}", query
@@ -116,11 +114,23 @@ class MultiheadAttention(nn.MultiheadAttention):
         x = x.view(first, second, count, self.num_heads, self.head_dim)
         return x.permute((2, 0, 3, 1, 4) if self.batch_first else (2, 1, 3, 0, 4)).unbind()
 
-    def _merged_mask(
-        self, attn_mask: Tensor | None, padding: Tensor | None, q: Tensor, keys: int, batched: bool
-    ) -> Tensor:
-        """One mask in SDPA's terms: True keeps, where in this class's masks it drops."""
-        samples, heads, queries, _ = q.shape
+    def merged_mask(
+        self,
+        attn_mask: Tensor | None,
+        padding: Tensor | None,
+        is_causal: bool,
+        sizes: tuple[int, int, int],
+        dtype: torch.dtype,
+        batched: bool = True,
+        need_weights: bool = False,
+    ) -> tuple[Tensor | None, bool]:
+        """SDPA's `attn_mask` and `is_causal`. There True keeps a key, where here it drops one."""
+        if is_causal and attn_mask is None:
+            raise ArgumentError(f"{_NAME}: is_causal is a hint about attn_mask, which is missing")
+        # As in torch, the hint stands in for the mask only when there is nothing to merge it with.
+        if padding is None and (attn_mask is None or (is_causal and not need_weights)):
+            return None, is_causal
+        (samples, queries, keys), heads = sizes, self.num_heads
         masks = []
         if attn_mask is not None:
             shapes = (queries, keys), (samples * heads, queries, keys)
@@ -134,11 +144,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         dropped = [mask for mask in masks if mask.dtype == torch.bool]
         added = [mask for mask in masks if mask.dtype != torch.bool]
         if not added:
-            return ~(dropped[0] if len(dropped) == 1 else dropped[0] | dropped[1])
+            return ~(dropped[0] if len(dropped) == 1 else dropped[0] | dropped[1]), False
         total = added[0] if len(added) == 1 else added[0] + added[1]
-        if total.dtype not in (torch.float32, q.dtype):
+        if total.dtype not in (torch.float32, dtype):
             total = total.float()
-        return torch.where(dropped[0], -torch.inf, total) if dropped else total
+        return torch.where(dropped[0], -torch.inf, total) if dropped else total, False
 
     def _append_keys(
         self, k: Tensor, v: Tensor, mask: Tensor | None

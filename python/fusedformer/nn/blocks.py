@@ -5,14 +5,17 @@ adapter or an unknown class is called instead, and the rest of the block stays f
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fusedformer.nn.inspection import activation_name, is_plain
 from fusedformer.nn.packing import Packing
 from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm
+from fusedformer.ops.arguments import activation_code
 from fusedformer.ops.attention import attention
+from fusedformer.ops.encoder_layer import encoder_layer
 from fusedformer.ops.feed_forward import feed_forward as fused_feed_forward
 from fusedformer.ops.linear import linear
 from fusedformer.ops.qkv import qkv
@@ -31,7 +34,7 @@ def project(x: Tensor, module: Any, activation: Any = None) -> Tensor:
 
 def project_qkv(x: Tensor, query: Any, key: Any, value: Any) -> Sequence[Tensor]:
     if is_plain(query, nn.Linear) and is_plain(key, nn.Linear) and is_plain(value, nn.Linear):
-        return qkv(x, query.weight, query.bias, key.weight, key.bias, value.weight, value.bias)
+        return qkv(x, *weights_and_biases(query, key, value))
     return project(x, query), project(x, key), project(x, value)
 
 
@@ -74,9 +77,8 @@ def feed_forward(x: Tensor, expand: Any, activation: Any, dropout: Any, contract
         and is_plain(expand, nn.Linear)
         and is_plain(contract, nn.Linear)
     ):
-        return fused_feed_forward(
-            x, expand.weight, expand.bias, contract.weight, contract.bias, name, dropout_p=dropout_p
-        )
+        w1, b1, w2, b2 = weights_and_biases(expand, contract)
+        return fused_feed_forward(x, w1, b1, w2, b2, name, dropout_p=dropout_p)
     hidden = project(x, expand, activation)
     return project(hidden if dropout is None else dropout(hidden), contract)
 
@@ -88,12 +90,13 @@ def add_norm(
     dropout_p = _dropout_rate(dropout)
     if dropout_p is None:
         x, dropout_p = dropout(x), 0.0
-    if is_plain(norm, nn.LayerNorm) and norm.normalized_shape == (x.shape[-1],):
+    if _is_last_axis_norm(norm, x):
+        weight, bias = weights_and_biases(norm)
         return add_layer_norm(
             x,
             residual,
-            norm.weight,
-            norm.bias,
+            weight,
+            bias,
             norm.eps,
             dropout_p=dropout_p,
             return_sum=return_sum,
@@ -111,6 +114,76 @@ def add(x: Tensor, residual: Tensor | None, dropout: Any) -> Tensor:
     if dropout_p is None:
         x = dropout(x)
     return x if residual is None else x + residual
+
+
+class LayerTail(NamedTuple):
+    """An encoder layer's modules after attention. The dropouts may be None."""
+
+    attention_dropout: Any
+    norm1: Any
+    expand: Any
+    activation: Any
+    hidden_dropout: Any
+    contract: Any
+    output_dropout: Any
+    norm2: Any
+
+
+def whole_layer(
+    x: Tensor,
+    attention_parameters: Sequence[Any],
+    tail: LayerTail,
+    mask: Tensor | Packing | None,
+    head_size: int,
+    scale: float,
+    is_causal: bool = False,
+    norm_first: bool = False,
+) -> Tensor | None:
+    """An encoder layer in one call, or None if it has to be run block by block."""
+    dropout1, norm1, expand, activation, dropout2, contract, dropout3, norm2 = tail
+    name = activation_name(activation)
+    if (
+        name is None
+        or not (is_plain(expand, nn.Linear) and is_plain(contract, nn.Linear))
+        or not (_is_last_axis_norm(norm1, x) and _is_last_axis_norm(norm2, x))
+        or not _dropout_rate(dropout1) == _dropout_rate(dropout2) == _dropout_rate(dropout3) == 0
+    ):
+        return None
+    cu_seq = None
+    if isinstance(mask, Packing):
+        if mask.cu_seq_k is not mask.cu_seq_q:
+            return None
+        cu_seq, mask = mask.cu_seq_q, None
+    elif mask is not None and mask.dtype not in (torch.bool, torch.float32, x.dtype):
+        return None
+    parameters = *attention_parameters, *weights_and_biases(norm1, expand, contract, norm2)
+    options = (
+        head_size,
+        scale,
+        is_causal,
+        norm1.eps,
+        norm2.eps,
+        activation_code("", name),
+        norm_first,
+    )
+    return encoder_layer(x, parameters, mask, cu_seq, *options)
+
+
+def weights_and_biases(*modules: nn.Module) -> list[Any]:
+    found: list[Any] = []
+    for module in modules:
+        # Module.__getattr__ costs ten times the lookup. FSDP's views are plain attributes.
+        own = module._parameters
+        found += (
+            (own["weight"], own["bias"])
+            if "weight" in own and "bias" in own
+            else (module.weight, module.bias)
+        )
+    return found
+
+
+def _is_last_axis_norm(module: Any, x: Tensor) -> bool:
+    return is_plain(module, nn.LayerNorm) and module.normalized_shape == (x.shape[-1],)
 
 
 def _dropout_rate(module: Any) -> float | None:

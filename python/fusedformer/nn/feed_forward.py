@@ -9,7 +9,7 @@ from fusedformer.reference.activation import ACTIVATIONS
 
 
 class FeedForward(nn.Module):
-    """`linear2(dropout(activation(linear1(x))))`. If `gated`, the activation is multiplied by `up(x)`."""
+    """`linear2(dropout(activation(linear1(x))))`. `gated` multiplies the activation by `up(x)`."""
 
     def __init__(
         self,

@@ -36,7 +36,8 @@ def has_global_hooks() -> bool:
 
 def is_plain(module: Any, cls: type) -> bool:
     """Whether `module` is exactly a `cls`, and nothing depends on its being called."""
-    return type(module) is cls and not _is_hooked(module, _IDLE_HOOKS)
+    is_exact = type(module) is cls
+    return is_exact and not _is_hooked(module, _IDLE_HOOKS)
 
 
 def is_observed(module: nn.Module) -> bool:

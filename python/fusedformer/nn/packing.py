@@ -11,7 +11,7 @@ def can_pack(x: Tensor) -> bool:
     """Packing makes shapes depend on a mask's values, which no captured graph can follow."""
     return not (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or type(x) is not Tensor
         or x.is_meta
@@ -21,7 +21,7 @@ def can_pack(x: Tensor) -> bool:
 
 
 def read_if(real: Tensor, valid: Tensor) -> Tensor | None:
-    """`real` on the host if the scalar `valid` is true. This is a forward's only synchronisation."""
+    """`real` on the host if the scalar `valid` is true. A forward's only synchronisation."""
     both = torch.cat([real.flatten(), valid.view(1)]).cpu()
     return both[:-1].view(real.shape) if both[-1] else None
 

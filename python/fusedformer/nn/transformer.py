@@ -33,7 +33,7 @@ class TransformerEncoder(nn.TransformerEncoder):
 
     skip_padding: bool | None = None
 
-    @wraps(nn.TransformerEncoder.__init__)
+    @wraps(nn.TransformerEncoder.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _adopt(self.layers)
@@ -66,7 +66,7 @@ class TransformerEncoder(nn.TransformerEncoder):
             ):
                 return _finish(self._run_packed(src, Packing(real, src.device)), self.norm)
         for layer in layers:
-            # The kernel skips masked tiles by itself, so there is no need to look for a causal mask.
+            # The kernel skips masked tiles by itself, so a causal mask need not be detected.
             x = layer(x, src_mask=mask, is_causal=bool(is_causal), src_key_padding_mask=padding)
         if dropped is not None:
             x = x.masked_fill(self._swap_if_sequence_first(dropped[..., None]), 0)
@@ -157,7 +157,7 @@ def _restore_activation_modules(decoder: nn.TransformerDecoder) -> None:
 class Transformer(nn.Transformer):
     """A drop-in for `torch.nn.Transformer`. A custom encoder or decoder is used as it is."""
 
-    @wraps(nn.Transformer.__init__)
+    @wraps(nn.Transformer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         given = (*args, *kwargs.values())

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedformer.nn import blocks
@@ -73,7 +74,7 @@ def _attention(
 class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
     """A drop-in for `torch.nn.TransformerEncoderLayer`."""
 
-    @wraps(nn.TransformerEncoderLayer.__init__)
+    @wraps(nn.TransformerEncoderLayer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._adopt_attention()
@@ -88,14 +89,76 @@ class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
         packing: Packing | None = None,
     ) -> Tensor:
         """`packing` is for `TransformerEncoder`, which passes it along with packed tokens."""
-        attention: Any = self.self_attn
+        attention: Any = self._modules["self_attn"]
+        if packing is None and self._needs_torch_forward(src):
+            return super().forward(src, src_mask, src_key_padding_mask, is_causal)
+        if not self.training and self._has_usual_attention():
+            out = self._in_one_call(
+                src, attention, src_mask, src_key_padding_mask, is_causal, packing
+            )
+            if out is not None:
+                return out
         if packing is not None:
             return self._encode(src, lambda x: attention.attend_packed(x, packing))
-        if self._needs_torch_forward(src):
-            return super().forward(src, src_mask, src_key_padding_mask, is_causal)
         return self._encode(
             src, _attention(attention, None, src_mask, src_key_padding_mask, is_causal)
         )
+
+    def _has_usual_attention(self) -> bool:
+        attention: Any = self._modules["self_attn"]
+        return (
+            is_plain(attention, MultiheadAttention)
+            and attention.bias_k is None
+            and not attention.add_zero_attn
+        )
+
+    def _in_one_call(
+        self,
+        x: Tensor,
+        attention: MultiheadAttention,
+        attn_mask: Tensor | None,
+        padding: Tensor | None,
+        is_causal: bool,
+        packing: Packing | None,
+    ) -> Tensor | None:
+        weight, parts = attention.in_proj_weight, self._modules
+        if (
+            weight is None
+            or attention.training
+            or x.dim() != 3
+            or (torch.is_grad_enabled() and weight.requires_grad)
+        ):
+            return None
+        swaps = packing is None and not attention.batch_first
+        x = x.transpose(0, 1) if swaps else x
+        samples, tokens, _ = x.shape
+        mask, is_causal = attention.merged_mask(
+            attn_mask, padding, is_causal, (samples, tokens, tokens), x.dtype
+        )
+        parameters = (
+            weight,
+            attention.in_proj_bias,
+            None,
+            None,
+            None,
+            None,
+            *blocks.weights_and_biases(attention.out_proj),
+        )
+        tail = blocks.LayerTail(
+            parts["dropout1"],
+            parts["norm1"],
+            parts["linear1"],
+            self.activation,
+            parts["dropout"],
+            parts["linear2"],
+            parts["dropout2"],
+            parts["norm2"],
+        )
+        size = attention.head_dim
+        out = blocks.whole_layer(
+            x, parameters, tail, packing or mask, size, size**-0.5, is_causal, self.norm_first
+        )
+        return out.transpose(0, 1).contiguous() if swaps and out is not None else out
 
     def _encode(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
         return self._run(
@@ -108,9 +171,7 @@ class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
         return (
             type(self).forward is TransformerEncoderLayer.forward
             and not (self._overrides_blocks or is_observed(self))
-            and is_plain(attention, MultiheadAttention)
-            and attention.bias_k is None
-            and not attention.add_zero_attn
+            and self._has_usual_attention()
             and is_tokenwise(self.activation)
             and all(part is attention or is_tokenwise(part) for part in self.children())
         )
@@ -119,7 +180,7 @@ class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
 class TransformerDecoderLayer(_FusedLayer, nn.TransformerDecoderLayer):
     """A drop-in for `torch.nn.TransformerDecoderLayer`."""
 
-    @wraps(nn.TransformerDecoderLayer.__init__)
+    @wraps(nn.TransformerDecoderLayer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._adopt_attention()

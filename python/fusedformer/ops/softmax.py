@@ -44,7 +44,8 @@ def softmax(
 
 
 class _Softmax(Op):
-    """Backward needs only the probabilities: the output, or with dropout a second result."""
+    """Backward needs only the probabilities. They are the output, or else a second result: before
+    dropout, and precise enough for the gradient of a float32 mask."""
 
     tensors = ("scores", "mask?", "seed?")
     options = "float scale, bool is_causal, float dropout_p"
@@ -56,7 +57,13 @@ class _Softmax(Op):
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         scores, mask, seed, scale, is_causal, dropout_p = args
         out = torch.empty_like(scores, memory_format=torch.contiguous_format)
-        probabilities = torch.empty_like(out) if training and seed is not None else None
+        dtype = (
+            out.dtype
+            if not training or mask is None
+            else torch.promote_types(out.dtype, mask.dtype)
+        )
+        apart = training and (seed is not None or dtype != out.dtype)
+        probabilities = torch.empty_like(out, dtype=dtype) if apart else None
         kernels.softmax_forward(scores, mask, seed, out, probabilities, scale, is_causal, dropout_p)
         return (out,) if probabilities is None else (out, probabilities)
 

@@ -101,9 +101,8 @@ class _VarlenAttention(Attention):
         query, key, _, _, cu_seq_q, cu_seq_k, _, max_q, max_k, scale, is_causal, dropout_p = args
         _check_offsets("cu_seq_q", cu_seq_q, query.shape[0], max_q)
         _check_offsets("cu_seq_k", cu_seq_k, key.shape[0], max_k)
-        return (
-            reference.varlen_attention(*args[:9], scale_for(query, scale), is_causal, dropout_p),
-        )
+        resolved: Any = *args[:9], scale_for(query, scale), is_causal, dropout_p
+        return (reference.varlen_attention(*resolved),)
 
 
 _varlen_attention = _VarlenAttention(_OP)
