@@ -1,0 +1,117 @@
+"""Each op as a PyTorch user would write it, independently of the package's reference."""
+
+import itertools
+import math
+
+import torch
+import torch.nn.functional as F
+
+from fusedformer.reference.dropout import kept
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+}
+
+
+def draw_seed(like):
+    return torch.randint(2**63 - 1, (), device=like.device)
+
+
+def dropout(x, p, seed=None, rows=None):
+    """With the mask that the op draws from the same generator state."""
+    if p == 0:
+        return x
+    if rows is None:
+        rows = torch.arange(math.prod(x.shape[:-1]), device=x.device).view(x.shape[:-1])
+    mask = kept(draw_seed(x) if seed is None else seed, rows, x.shape[-1], p)
+    return x * mask / (1 - p) if p < 1 else x * 0
+
+
+def softmax(scores, mask=None, scale=1.0, is_causal=False, dropout_p=0.0):
+    logits = scores * scale
+    if mask is not None:
+        logits = (
+            logits.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else logits + mask
+        )
+    if is_causal:
+        logits = logits.masked_fill(torch.ones_like(logits, dtype=torch.bool).triu(1), -torch.inf)
+    return dropout(torch._safe_softmax(logits, -1), dropout_p).to(scores.dtype)
+
+
+def attention(
+    q, k, v, mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False, **stream
+):
+    if dropout_p == 0:
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
+    q, k, v = q.to(wide), k.to(wide), v.to(wide)
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    weights = softmax(q @ k.mT, mask, scale or q.shape[-1] ** -0.5, is_causal)
+    return (dropout(weights, dropout_p, **stream) @ v).to(dtype)
+
+
+def varlen_attention(
+    q, k, v, cu_q, cu_k, max_q, max_k, *, relative_bias=None, is_causal=False, **options
+):
+    seed, outputs = draw_seed(q), []
+    for queries, keys in zip(
+        itertools.pairwise(cu_q.tolist()), itertools.pairwise(cu_k.tolist()), strict=True
+    ):
+        query_at, key_at = (torch.arange(b - a, device=q.device) for a, b in (queries, keys))
+        distance = key_at - query_at[:, None]
+        mask = (
+            q.new_zeros(distance.shape)
+            if relative_bias is None
+            else relative_bias[:, distance + max_q - 1]
+        )
+        mask = mask.masked_fill(distance > 0, -torch.inf) if is_causal else mask
+        rows = torch.arange(q.shape[1], device=q.device)[:, None] * len(q) + queries[0] + query_at
+        parts = (
+            x[slice(*span)].transpose(0, 1) for x, span in ((q, queries), (k, keys), (v, keys))
+        )
+        outputs.append(attention(*parts, mask, seed=seed, rows=rows, **options).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def _add_norm(norm, x, residual, dropout_p, return_sum):
+    total = dropout(x, dropout_p) if residual is None else dropout(x, dropout_p) + residual
+    return (norm(total), total) if return_sum else norm(total)
+
+
+def add_layer_norm(
+    x, residual, weight=None, bias=None, eps=1e-5, *, dropout_p=0.0, return_sum=False
+):
+    def norm(total):
+        # torch takes a bias only of the weight's dtype, which it finds from the weight.
+        scale = torch.ones_like(bias) if weight is None and bias is not None else weight
+        return F.layer_norm(total, total.shape[-1:], scale, bias, eps)
+
+    return _add_norm(norm, x, residual, dropout_p, return_sum)
+
+
+def add_rms_norm(x, residual, weight=None, eps=1e-6, *, dropout_p=0.0, return_sum=False):
+    return _add_norm(
+        lambda total: F.rms_norm(total, total.shape[-1:], weight, eps),
+        x,
+        residual,
+        dropout_p,
+        return_sum,
+    )
+
+
+def linear(x, weight, bias=None, activation=None):
+    return ACTIVATIONS[activation](F.linear(x, weight, bias))
+
+
+def feed_forward(x, w1, b1, w2, b2, activation="gelu", *, up=None, dropout_p=0.0):
+    hidden = linear(x, w1, b1, activation)
+    return F.linear(dropout(hidden if up is None else hidden * F.linear(x, up), dropout_p), w2, b2)

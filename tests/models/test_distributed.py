@@ -1,0 +1,55 @@
+"""Two processes on gloo, each with half of a batch, train like one process with all of it."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from tiny_bert import batch, pair, tokens_computed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from conformance import kernel_calls
+
+
+def model_and_batch():
+    torch.manual_seed(0)
+    inputs = {name: torch.cat([x, batch("left")[name]]) for name, x in batch("right").items()}
+    return pair("BertForSequenceClassification"), inputs | {
+        "labels": torch.tensor([0, 1, 1, 1, 0, 0])
+    }
+
+
+def train(model, inputs):
+    optimizer = torch.optim.SGD(model.train().parameters(), 0.05)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(**inputs).loss.backward()
+        optimizer.step()
+
+
+def worker(rank, strategy, folder):
+    dist.init_process_group(
+        "gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2
+    )
+    (model, _), inputs = model_and_batch()
+    if strategy == "ddp":
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        mesh = init_device_mesh("cpu", (2,))
+        for module in (*model.bert.encoder.layer, model):
+            wrapped = fully_shard(module, mesh=mesh)
+    with kernel_calls() as calls:
+        train(wrapped, {name: x.chunk(2)[rank] for name, x in inputs.items()})
+    assert tokens_computed(calls) == (12, 14)[rank]
+    weights = [p.full_tensor() if strategy == "fsdp2" else p for p in model.parameters()]
+    torch.save([weight.detach() for weight in weights], folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_two_processes_match_one(strategy, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(worker, (strategy, tmp_path), nprocs=2)
+    (_, stock), inputs = model_and_batch()
+    train(stock, inputs)
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), list(stock.parameters()))

@@ -1,0 +1,129 @@
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import eager
+import fusedformer as ff
+from conformance import arrange, conform, layouts
+
+
+def check(q, k, v, mask=None, layout="contiguous", frozen=(), **options):
+    conform(
+        partial(ff.attention, **options),
+        partial(eager.attention, **options),
+        q,
+        k,
+        v,
+        mask,
+        layout=layout,
+        frozen=frozen,
+    )
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "width"),
+    [(1, 1, 1), (1, 300, 64), (2, 5, 8), (5, 2, 26), (43, 43, 80), (130, 257, 256), (400, 390, 64)],
+)
+def test_sizes(randn, queries, keys, width, is_causal):
+    check(
+        randn(2, 2, queries, width),
+        randn(2, 2, keys, width),
+        randn(2, 2, keys, width),
+        is_causal=is_causal,
+    )
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v"),
+    [
+        ((5, 8), (7, 8), (7, 3)),
+        ((3, 5, 8), (7, 8), (1, 7, 8)),
+        ((5, 8), (2, 3, 7, 8), (2, 3, 7, 8)),
+        ((2, 1, 5, 8), (1, 3, 7, 8), (2, 3, 7, 20)),
+        ((2, 3, 2, 5, 8), (3, 1, 7, 8), (2, 1, 2, 7, 8)),
+        ((0, 2, 5, 8), (0, 2, 7, 8), (0, 2, 7, 8)),
+        ((2, 2, 0, 8), (2, 2, 7, 8), (2, 2, 7, 8)),
+        ((2, 2, 5, 8), (2, 2, 0, 8), (2, 2, 0, 8)),
+        ((65_536, 1, 2, 4), (65_536, 1, 2, 4), (65_536, 1, 2, 4)),
+        ((1, 65_536, 2, 4), (1, 65_536, 2, 4), (1, 65_536, 2, 4)),
+    ],
+)
+def test_ranks_broadcasting_and_extremes(randn, q, k, v):
+    check(randn(*q), randn(*k), randn(*v))
+
+
+@given(data=st.data())
+def test_any_mask_layout_and_option(randn, data):
+    draw = data.draw
+    torch.manual_seed(draw(st.integers(0, 99)))
+    samples, groups, group = (draw(st.integers(1, 3)) for _ in range(3))
+    queries, keys = draw(st.integers(4, 110)), draw(st.integers(4, 280))
+    width, value_width = draw(st.integers(4, 40)), draw(st.integers(4, 40))
+    mask_shape = [draw(st.sampled_from([size, 1])) for size in (samples, groups * group, queries)]
+    bias = randn(*mask_shape[draw(st.integers(0, 2)) :], keys)
+    mask = draw(st.sampled_from([None, bias, bias > 0, bias.masked_fill(bias < 0, -torch.inf)]))
+    check(
+        arrange(randn(samples, groups * group, queries, width), draw(layouts)),
+        arrange(randn(samples, groups, keys, width), draw(layouts)),
+        arrange(randn(samples, groups, keys, value_width), draw(layouts)),
+        arrange(mask, draw(layouts)),
+        layout=draw(layouts),
+        frozen=draw(st.sets(st.integers(0, 3), max_size=3)),
+        enable_gqa=True,
+        scale=draw(st.sampled_from([None, 0.2])),
+        is_causal=mask is None and draw(st.booleans()),
+        dropout_p=draw(st.sampled_from([0.0, 0.25])),
+    )
+
+
+@pytest.mark.parametrize("hidden", [(0, 0, 3), (1, 1), (0,)], ids=["row", "head", "sample"])
+def test_every_key_masked_gives_zeros(randn, device, hidden):
+    q, k, v = randn(2, 2, 9, 16), randn(2, 2, 150, 16), randn(2, 2, 150, 16)
+    keep = torch.ones(2, 2, 9, 150, dtype=torch.bool, device=device)
+    keep[hidden] = False
+    check(q, k, v, keep)
+    assert not ff.attention(q, k, v, keep)[hidden].any()
+
+
+@pytest.mark.parametrize(
+    "hidden", [slice(0, 270), slice(20, 290), slice(7, None)], ids=["left", "middle", "right"]
+)
+def test_whole_tiles_masked(randn, hidden):
+    mask = randn(2, 1, 1, 300)
+    mask[..., hidden] = -torch.inf
+    check(randn(2, 2, 60, 16), randn(2, 2, 300, 16), randn(2, 2, 300, 16), mask)
+
+
+@pytest.mark.parametrize("keys", [43, 200])
+def test_a_row_of_the_lowest_finite_value(randn, keys):
+    mask = randn(6, keys).float()
+    mask[2] = torch.finfo(torch.float32).min
+    check(randn(2, 2, 6, 16), randn(2, 2, keys, 16), randn(2, 2, keys, 16), mask)
+
+
+def test_a_mask_that_is_constant_along_the_keys(randn):
+    q, k, v = randn(2, 2, 50, 16), randn(2, 2, 150, 16), randn(2, 2, 150, 16)
+    check(q, k, v, randn(2, 1, 50, 1) > 0)
+    bias = randn(50, 1).float().requires_grad_()
+    ff.attention(q.float(), k.float(), v.float(), bias).sum().backward()
+    assert bias.grad.abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("count", [1, 3, 8])
+@pytest.mark.parametrize("masked", [False, True])
+def test_one_head_on_many_threads(randn, threads, count, masked):
+    threads(count)
+    q, k, v = randn(3, 1, 1, 420, 32)
+    check(q, k, v, randn(420, 420) if masked else None, is_causal=not masked, dropout_p=0.1)
+
+
+def test_nested_tensors_are_left_to_torch():
+    x = torch.nested.nested_tensor(
+        [torch.randn(3, 2, 8), torch.randn(5, 2, 8)], layout=torch.jagged
+    ).transpose(1, 2)
+    expected = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    assert torch.equal(ff.attention(x, x, x).values(), expected.values())

@@ -1,0 +1,98 @@
+"""Importing, building and the command line."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import fusedformer as ff
+from fusedformer.backends.cpu import extension
+from fusedformer.cli.app import app
+
+
+def python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+def test_import_loads_neither_triton_nor_transformers():
+    code = "import sys, fusedformer; print({'triton', 'transformers'} & set(sys.modules))"
+    assert python(code).stdout == "set()\n"
+
+
+def test_a_missing_extension_is_an_error():
+    result = python("import sys; sys.modules['fusedformer._C'] = None; import fusedformer")
+    assert "ImportError: fusedformer's compiled extension is missing" in result.stderr
+
+
+def test_the_environment_sets_the_backend_and_the_instruction_set():
+    code = (
+        "from fusedformer.cli.info import environment\n"
+        "print(environment()['forced backend'], environment()['in use'])"
+    )
+    assert (
+        python(code, FUSEDFORMER_BACKEND="reference", FUSEDFORMER_CPU_ISA="baseline").stdout
+        == "reference baseline\n"
+    )
+    assert (
+        "FUSEDFORMER_BACKEND: unknown backend 'gpu'"
+        in python(code, FUSEDFORMER_BACKEND="gpu").stderr
+    )
+
+
+def test_forcing_what_is_not_here_raises():
+    with pytest.raises(RuntimeError, match="no 'cuda' kernels"), ff.backend("cuda"):
+        pass
+    with (
+        pytest.raises(ValueError, match=r"'mmx' is not available here; choose from .*baseline"),
+        ff.instruction_set("mmx"),
+    ):
+        pass
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 code")
+def test_wide_instructions_stay_in_their_own_namespaces():
+    """A function shared between instruction sets, but compiled for AVX, would crash older CPUs."""
+    listing = subprocess.run(
+        ["objdump", "-dC", "--no-show-raw-insn", extension.__file__],
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stdout
+    functions = re.findall(r"^[0-9a-f]+ <(.*)>:\n((?:.+\n)*)", listing, re.MULTILINE)
+    avx = [name for name, body in functions if re.search(r":\tv\w+ .*%[xyz]mm", body)]
+    avx512 = [name for name, body in functions if "%zmm" in body]
+    assert len(avx) > len(avx512) > 20
+    assert [name for name in avx if not re.search("::avx(2|512)::", name)] == []
+    assert [name for name in avx512 if "::avx512::" not in name] == []
+
+
+def test_info():
+    output = CliRunner().invoke(app, ["info"]).output
+    assert re.search(rf"in use +{extension.active_instruction_set()}", output)
+
+
+def test_bench_writes_a_table_and_json(tmp_path):
+    path = tmp_path / "results.json"
+    result = CliRunner().invoke(
+        app, ["bench", "--only", "of 6 tokens", "--no-ops", "--rounds", "1", "--json", str(path)]
+    )
+    (row,) = json.loads(path.read_text())["results"]
+    assert f"{row['speedup']:.2f}×" in result.output
+    assert row["largest_difference"] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--only", "nothing"], "no case matches"), (["--json", "missing/results.json"], "no folder")],
+)
+def test_bench_refuses_bad_options(arguments, message):
+    result = CliRunner().invoke(app, ["bench", "--no-models", *arguments])
+    assert result.exit_code == 2
+    assert message in result.output
