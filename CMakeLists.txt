@@ -37,7 +37,8 @@ endif()
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/bindings/add_norm.cpp
-  csrc/bindings/arguments.cpp csrc/bindings/attention.cpp csrc/bindings/encoder_layer.cpp
+  csrc/bindings/arguments.cpp csrc/bindings/attention.cpp csrc/bindings/direct.cpp
+  csrc/bindings/encoder_layer.cpp
   csrc/bindings/linear.cpp
   csrc/bindings/softmax.cpp csrc/bindings/threads.cpp)
 # Only LibTorch's stable ABI, as of 2.10, so one build serves every later torch, CPU or CUDA.

@@ -35,7 +35,7 @@ def instruction_set(name: str) -> Iterator[None]:
 _library = torch.library.Library("fusedformer", "FRAGMENT")
 
 
-def _kernel(name: str) -> Callable[..., None]:
+def _kernel(name: str) -> Callable[..., Any]:
     # Autograd is handled above the kernels, so the dispatcher's default handler is wasted time.
     for key in ("Autograd", "ADInplaceOrView"):
         _library.impl(f"{name}_cpu", torch.library.fallthrough_kernel, key)
@@ -49,6 +49,10 @@ add_norm_backward = _kernel("add_norm_backward")
 activation_forward = _kernel("activation_forward")
 activation_backward = _kernel("activation_backward")
 attention_forward = _kernel("attention_forward")
+softmax_direct = _kernel("softmax_direct")
+add_norm_direct = _kernel("add_norm_direct")
+linear_direct = _kernel("linear_direct")
+attention_direct = _kernel("attention_direct")
 encoder_layer = _kernel("encoder_layer")
 _attention_backward = _kernel("attention_backward")
 _linear = _kernel("linear")
@@ -64,7 +68,8 @@ def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
     return (
         x.dtype is torch.bfloat16
         and _HAS_BFLOAT16_PRODUCTS
-        and x.numel() >= 24 * x.shape[-1]
+        and x.dim() > 0
+        and x.numel() >= 48 * x.shape[-1]
         and x.numel() * weight.numel() > x.shape[-1] << 22
         and extension.active_instruction_set() == "avx512"
         and bool(torch.backends.mkldnn.enabled)

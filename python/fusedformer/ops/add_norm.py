@@ -4,6 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer.backends import cpu
 from fusedformer.ops.arguments import (
     autocast_wider,
     dropout_seed,
@@ -11,6 +12,7 @@ from fusedformer.ops.arguments import (
     floating_shape,
     invalid,
 )
+from fusedformer.ops.direct import is_direct
 from fusedformer.ops.op import Gradients, Op, Tensors, differentiate
 from fusedformer.reference import add_norm as reference
 from fusedformer.reference.dropout import dropout
@@ -56,6 +58,12 @@ def _add_norm(
     dropout_p: float,
     return_sum: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
+    direct = dropout_p == 0 and not return_sum and is_direct(x, residual, weight, bias)
+    if (
+        direct
+        and (out := cpu.add_norm_direct(x, residual, weight, bias, eps, op.centered)) is not None
+    ):
+        return out
     shape = floating_shape(op.name, "x", x, 1)
     dtype = x.dtype
     if residual is not None:

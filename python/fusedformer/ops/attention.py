@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer import backends
+from fusedformer.backends import cpu
 from fusedformer.ops.arguments import (
     as_grid,
     autocast_lower,
@@ -15,6 +16,7 @@ from fusedformer.ops.arguments import (
     floating_shape,
     invalid,
 )
+from fusedformer.ops.direct import is_direct
 from fusedformer.ops.op import Gradients, Op, Tensors
 from fusedformer.reference import attention as reference
 
@@ -37,6 +39,10 @@ def attention(
     op = "attention"
     if is_causal and attn_mask is not None:
         raise invalid(op, "attn_mask", "be None when is_causal is set", attn_mask)
+    if dropout_p == 0 and is_direct(query, key, value, attn_mask):
+        out = cpu.attention_direct(query, key, value, attn_mask, scale, is_causal)
+        if out is not None:
+            return out
     if isinstance(query, Tensor) and query.is_nested:
         backends.fall_back(op, "nested tensors")
         return F.scaled_dot_product_attention(

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer import backends
 from fusedformer.backends import cpu
-from fusedformer.ops.op import runs_bare_cpu_kernel
+from fusedformer.ops.direct import is_direct
 
 
 def encoder_layer(
@@ -19,7 +20,8 @@ def encoder_layer(
 ) -> Tensor | None:
     """None where it does not apply. csrc/bindings/encoder_layer.cpp lists the arguments."""
     if (
-        not runs_bare_cpu_kernel((x, *parameters, mask))
+        not is_direct(x, *parameters, mask)
+        or ("cpu", x.dtype) not in backends.TABLE
         or x.dim() != 3
         or parameters[0].dtype is not x.dtype
         or cpu.torch_multiplies_faster(x, parameters[0])

@@ -4,6 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer.backends import cpu
 from fusedformer.ops.arguments import (
     activation_code,
     as_matrix,
@@ -12,6 +13,7 @@ from fusedformer.ops.arguments import (
     floating_shape,
     invalid,
 )
+from fusedformer.ops.direct import is_direct
 from fusedformer.ops.op import Gradients, Op, Tensors
 from fusedformer.reference import linear as reference
 
@@ -24,11 +26,19 @@ def linear(
     `activation` is "gelu" (erf), "gelu_tanh", "relu", "silu", "tanh", "sigmoid" or None. `weight`
     is read where it lies, also as a transposed view.
     """
+    code = activation_code("linear", activation)
+    direct = (
+        weight is not None
+        and is_direct(x, weight, bias)
+        and not cpu.torch_multiplies_faster(x, weight)
+    )
+    if direct and (out := cpu.linear_direct(x, weight, bias, code)) is not None:
+        return out
     if torch._C._is_any_autocast_enabled():
         x, weight, bias = autocast_lower(x, weight, bias)
     width = floating_shape("linear", "x", x, 1)[-1]
     check_layer("linear", x.dtype, width, weight, bias)
-    return _linear.run(x, weight, bias, activation_code("linear", activation))[0]
+    return _linear.run(x, weight, bias, code)[0]
 
 
 def check_layer(

@@ -206,28 +206,6 @@ def _define(name: str, parameters: list[str], body: Callable[..., list[Tensor]])
     return op
 
 
-def runs_bare_cpu_kernel(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether every op on these tensors would take the third path, on the CPU backend."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_any_autocast_enabled()
-        or _transform_in_progress(False) is not None
-    ):
-        return False
-    records = torch.is_grad_enabled()
-    for x in tensors:
-        if x is not None and not (
-            type(x) in _PLAIN
-            and x.is_cpu
-            and x.layout is torch.strided
-            and not (records and x.requires_grad)
-        ):
-            return False
-    first: Any = tensors[0]
-    return backends.choose("encoder_layer", "cpu", first.dtype) == "cpu"
-
-
 def _transform_in_progress(compiling: bool) -> str | None:
     """Names what is going on that needs to see plain PyTorch operations, if anything."""
     if torch._C._are_functorch_transforms_active():

@@ -1,0 +1,49 @@
+"""The test for a call that nothing traces, transforms or differentiates.
+
+Such a call can go straight to C++ (csrc/bindings/direct.cpp, encoder_layer.cpp). This runs on every
+call, where microseconds decide whether a tiny input is faster than in eager PyTorch.
+"""
+
+from typing import Any
+
+from torch import Tensor, is_grad_enabled, strided
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+
+from fusedformer import backends
+
+
+def is_direct(first: Any, *others: Any) -> bool:
+    """Whether this is plain inference on the CPU backend. `others` may hold None."""
+    if (
+        is_dynamo_compiling()
+        or type(first) is not Tensor
+        or not first.is_cpu
+        or (backends.forced is not None and backends.forced != "cpu")
+    ):
+        return False
+    records = is_grad_enabled()
+    if (records and first.requires_grad) or first.layout is not strided or first.is_nested:
+        return False
+    for x in others:
+        if x is not None and (
+            (type(x) is not Parameter and type(x) is not Tensor)
+            or (records and x.requires_grad)
+            or not x.is_cpu
+            or x.layout is not strided
+        ):
+            return False
+    return not (
+        _len_torch_dispatch_stack()
+        or _is_any_autocast_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
