@@ -3,13 +3,21 @@
 import copy
 from contextlib import contextmanager
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fusedformer.backends.cpu import extension
 from fusedformer.reference.tolerance import largest_error, tolerance
 
 SEED = 1234
+FASTEST_CPU = f"cpu-{extension.active_instruction_set()}"
+
+
+def heavy(*values):
+    """A case with too many programs for Triton's interpreter."""
+    return pytest.param(*values, marks=pytest.mark.heavy)
 
 
 def assert_same_answer(actual, eager, exact, what="output"):
@@ -120,7 +128,8 @@ def conform_modules(fused, stock, run):
         named = {f"output {i}": out.detach() for i, out in enumerate(outputs)}
         if any(out.requires_grad for out in outputs):
             sum(
-                (out * torch.arange(out.numel()).view(out.shape).sin()).sum() for out in outputs
+                (out * torch.arange(out.numel(), device=out.device).view(out.shape).sin()).sum()
+                for out in outputs
             ).backward()
             # As one vector: a key's bias has a gradient of zero, against which no error is small.
             grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in module.parameters()]

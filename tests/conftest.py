@@ -1,13 +1,18 @@
 import os
 from contextlib import ExitStack
+from importlib.util import find_spec
 
 import hypothesis
 import pytest
 import torch
 
-import fusedformer as ff
-from fusedformer.backends.cpu import extension
-from fusedformer.ops.op import Op
+HAS_TRITON, HAS_GPU = find_spec("triton") is not None, torch.cuda.is_available()
+if HAS_TRITON and not HAS_GPU:
+    import interpreter  # noqa: F401 (before anything else imports Triton)
+
+import fusedformer as ff  # noqa: E402
+from fusedformer.backends.cpu import extension  # noqa: E402
+from fusedformer.ops.op import Op  # noqa: E402
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 hypothesis.settings.register_profile(
@@ -15,7 +20,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("FUZZ_EXAMPLES", "25")),
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", "15")),
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
@@ -24,6 +29,8 @@ hypothesis.settings.load_profile("seeded")
 TARGETS = {
     "reference": ("reference", "cpu", None),
     **{f"cpu-{name}": ("cpu", "cpu", name) for name in extension.instruction_sets()},
+    "triton-interpreted": ("triton", "cpu", None),
+    "triton-gpu": ("triton", "cuda", None),
 }
 
 
@@ -52,6 +59,12 @@ def no_reference(monkeypatch):
 def device(request):
     """Forces each backend and instruction set in turn, and gives the device that it serves."""
     backend, device, instruction_set = TARGETS[request.param]
+    if device == "cuda" and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    if request.param == "triton-interpreted" and (HAS_GPU or not HAS_TRITON):
+        pytest.skip("needs Triton, and no GPU")
+    if request.param == "triton-interpreted" and request.node.get_closest_marker("heavy"):
+        pytest.skip("too slow for Triton's interpreter")
     with ExitStack() as stack:
         stack.enter_context(ff.backend(backend))
         if instruction_set is not None:

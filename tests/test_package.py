@@ -11,6 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 import fusedformer as ff
+from fusedformer import backends
 from fusedformer.backends.cpu import extension
 from fusedformer.cli.app import app
 
@@ -76,6 +77,17 @@ def test_wide_instructions_stay_in_their_own_namespaces():
 def test_info():
     output = CliRunner().invoke(app, ["info"]).output
     assert re.search(rf"in use +{extension.active_instruction_set()}", output)
+
+
+def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch):
+    monkeypatch.setitem(backends.TABLE, "cpu", ("cpu",))
+    monkeypatch.setitem(backends.TABLE, "cuda", ())
+    result = CliRunner().invoke(app, ["check"])
+    assert (result.exit_code, result.output.splitlines()[-1]) == (0, "All checks passed")
+    monkeypatch.setattr(backends.cpu, "softmax_backward", lambda *args: args[3].fill_(float("nan")))
+    result = CliRunner().invoke(app, ["check"])
+    assert result.exit_code == 1
+    assert result.output.count("FAIL") == 3 * sum(extension.instruction_sets().values())
 
 
 def test_bench_writes_a_table_and_json(tmp_path):

@@ -38,7 +38,8 @@ def test_by_default_no_visible_value_changes(head, kind, no_reference):
 @pytest.mark.parametrize("head", ["BertForSequenceClassification", "BertModel"])
 def test_every_backend_and_dtype(device, dtype, head):
     fused, stock = pair(head)
-    check(fused.to(dtype), stock.to(dtype), batch())
+    inputs = {name: x.to(device) for name, x in batch("left").items()}
+    check(fused.to(device, dtype), stock.to(device, dtype), inputs)
 
 
 def test_multiple_choice():

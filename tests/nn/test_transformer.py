@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fusedformer as ff
-from conformance import conform_modules, kernel_calls, plain_torch, randomize
+from conformance import conform_modules, heavy, kernel_calls, plain_torch, randomize
 
 pytestmark = [
     pytest.mark.filterwarnings(
@@ -121,7 +121,7 @@ def test_any_constructor_and_forward_argument(name, no_reference, data):
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
-@pytest.mark.parametrize("shape", [(1, 1), (2, 21), (13, 150), (1, 1700)])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 21), heavy((13, 150)), heavy((1, 1700))])
 def test_the_one_call_layer_on_every_backend(device, dtype, shape, norm_first):
     fused, stock = pair(
         "TransformerEncoderLayer",
@@ -133,7 +133,8 @@ def test_the_one_call_layer_on_every_backend(device, dtype, shape, norm_first):
         activation="gelu",
         dtype=dtype,
     )
-    x, pads = torch.randn(*shape, 40, dtype=dtype), torch.rand(shape) < 0.2
+    fused.to(device), stock.to(device)
+    x, pads = torch.randn(*shape, 40).to(device, dtype), torch.rand(shape, device=device) < 0.2
     pads[:, 0] = False
     with torch.no_grad():
         assert fused.eval()(x[:0]).shape == x[:0].shape

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import eager
 import fusedformer as ff
-from conformance import arrange, conform, layouts
+from conformance import FASTEST_CPU, arrange, conform, heavy, layouts
 
 
 def check(name, *inputs, layout="contiguous", frozen=(), **options):
@@ -21,7 +21,8 @@ both = pytest.mark.parametrize("name", ["add_layer_norm", "add_rms_norm"])
 
 @both
 @pytest.mark.parametrize(
-    "shape", [(7,), (5, 7), (2, 3, 769), (3, 20_000), (300, 768), (65_536, 8), (0, 8), (2, 0, 8)]
+    "shape",
+    [(7,), (5, 7), (2, 3, 769), (3, 20_000), (300, 768), heavy((65_536, 8)), (0, 8), (2, 0, 8)],
 )
 def test_shapes(randn, name, shape):
     check(name, randn(*shape), randn(*shape), randn(shape[-1]), randn(shape[-1]))
@@ -103,9 +104,10 @@ def test_a_constant_row_gives_exactly_the_bias(randn, width):
     assert torch.equal(ff.add_layer_norm(x, x, randn(width), bias, eps=1e-12), bias.expand_as(x))
 
 
-def test_weight_gradients_have_the_same_bits_every_time(no_reference):
-    x, grad = torch.randn(2, 8192, 2048)
-    parameters = [torch.randn(2048, requires_grad=True) for _ in range(2)]
+@pytest.mark.parametrize("device", [FASTEST_CPU, "triton-gpu"], indirect=True)
+def test_weight_gradients_have_the_same_bits_every_time(device):
+    x, grad = torch.randn(2, 8192, 2048, device=device)
+    parameters = [torch.randn(2048, device=device, requires_grad=True) for _ in range(2)]
     out = ff.add_layer_norm(x, None, *parameters)
     first = torch.autograd.grad(out, parameters, grad, retain_graph=True)
     for _ in range(100):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import eager
 import fusedformer as ff
-from conformance import arrange, conform, layouts
+from conformance import arrange, conform, heavy, layouts
 
 
 def check(q, k, v, mask=None, layout="contiguous", frozen=(), **options):
@@ -26,7 +26,17 @@ def check(q, k, v, mask=None, layout="contiguous", frozen=(), **options):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys", "width"),
-    [(1, 1, 1), (1, 300, 64), (2, 5, 8), (5, 2, 26), (43, 43, 80), (130, 257, 256), (400, 390, 64)],
+    [
+        (1, 1, 1),
+        (1, 300, 64),
+        (2, 5, 8),
+        (5, 2, 26),
+        (43, 43, 80),
+        (20, 37, 256),
+        (150, 200, 64),
+        heavy(130, 257, 256),
+        heavy(400, 390, 64),
+    ],
 )
 def test_sizes(randn, queries, keys, width, is_causal):
     check(
@@ -48,8 +58,8 @@ def test_sizes(randn, queries, keys, width, is_causal):
         ((0, 2, 5, 8), (0, 2, 7, 8), (0, 2, 7, 8)),
         ((2, 2, 0, 8), (2, 2, 7, 8), (2, 2, 7, 8)),
         ((2, 2, 5, 8), (2, 2, 0, 8), (2, 2, 0, 8)),
-        ((65_536, 1, 2, 4), (65_536, 1, 2, 4), (65_536, 1, 2, 4)),
-        ((1, 65_536, 2, 4), (1, 65_536, 2, 4), (1, 65_536, 2, 4)),
+        heavy((65_536, 1, 2, 4), (65_536, 1, 2, 4), (65_536, 1, 2, 4)),
+        heavy((1, 65_536, 2, 4), (1, 65_536, 2, 4), (1, 65_536, 2, 4)),
     ],
 )
 def test_ranks_broadcasting_and_extremes(randn, q, k, v):
@@ -113,6 +123,7 @@ def test_a_mask_that_is_constant_along_the_keys(randn):
     assert bias.grad.abs().max() < 1e-4
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("count", [1, 3, 8])
 @pytest.mark.parametrize("masked", [False, True])
 def test_one_head_on_many_threads(randn, threads, count, masked):

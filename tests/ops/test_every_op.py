@@ -40,6 +40,7 @@ def test_nan_stays_in_its_sample(device, dtype, name):
 
 
 @every_op
+@pytest.mark.heavy
 def test_the_same_bits_on_every_run(device, name):
     tensors = inputs(name, samples=300, device=device)
     first = results(call(name, ff, 0.1), tensors)
@@ -48,6 +49,7 @@ def test_the_same_bits_on_every_run(device, name):
 
 
 @every_op
+@pytest.mark.heavy
 def test_concurrent_callers(device, name):
     batches = [inputs(name, samples=n, device=device) for n in (1, 40, 7, 200)] * 3
     expected = [results(call(name, ff), tensors) for tensors in batches]

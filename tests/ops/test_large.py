@@ -5,8 +5,12 @@ import torch
 
 import eager
 import fusedformer as ff
+from conformance import FASTEST_CPU
 
-pytestmark = [pytest.mark.large, pytest.mark.usefixtures("no_reference")]
+pytestmark = [
+    pytest.mark.large,
+    pytest.mark.parametrize("device", [FASTEST_CPU, "triton-gpu"], indirect=True),
+]
 
 ROWS, WIDTH = 2**21 + 3, 1024
 
@@ -17,23 +21,23 @@ ROWS, WIDTH = 2**21 + 3, 1024
         lambda ops, x: ops.softmax(x),
         lambda ops, x: ops.add_layer_norm(x, x),
         lambda ops, x: ops.linear(x[:, :2], x[:1, :1].expand(WIDTH, 2), x[0], "relu"),
-        lambda ops, x: ops.attention(
-            x[None, None, :, :2], x[None, None, :1, :2], x[None, None, :1]
-        )[0, 0],
+        lambda ops, x: ops.attention(x[:1, :2].expand(4 * len(x), 2), x[:1, :2], x[:1, :256]).view(
+            x.shape
+        ),
     ],
     ids=["softmax", "add_layer_norm", "linear", "attention"],
 )
-def test_outputs_past_32_bit_indices(function):
-    x = torch.randn(1, WIDTH, dtype=torch.float16).expand(ROWS, WIDTH)
+def test_outputs_past_32_bit_indices(device, function):
+    x = torch.randn(1, WIDTH, dtype=torch.float16, device=device).expand(ROWS, WIDTH)
     out = function(ff, x)
     assert out.numel() > 2**31
     rows = [0, ROWS // 2, ROWS - 1]
     torch.testing.assert_close(out[rows], function(eager, x[rows]), rtol=2e-3, atol=2e-3)
 
 
-def test_inputs_whose_rows_lie_2_to_the_31_elements_apart():
+def test_inputs_whose_rows_lie_2_to_the_31_elements_apart(device):
     def far_apart():
-        storage = torch.empty(2**31 + 64, dtype=torch.float16)
+        storage = torch.empty(2**31 + 64, dtype=torch.float16, device=device)
         return storage.as_strided((2, 64), (2**31, 1)).copy_(torch.randn(2, 64))
 
     x = far_apart()

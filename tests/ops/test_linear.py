@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import eager
 import fusedformer as ff
-from conformance import arrange, conform, layouts
+from conformance import arrange, conform, heavy, layouts
 
 
 def check(x, weight, bias=None, activation=None, **options):
@@ -31,7 +31,7 @@ def check(x, weight, bias=None, activation=None, **options):
         (17, 3072, 100),
         (230, 1100, 150),
         (900, 64, 70),
-        (65_536, 4, 3),
+        heavy(65_536, 4, 3),
         (0, 5, 4),
         (3, 0, 4),
         (3, 5, 0),
@@ -42,6 +42,7 @@ def test_sizes(randn, tokens, inputs, outputs, weight_layout):
     check(randn(tokens, inputs), arrange(weight, weight_layout), randn(outputs))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("inputs", [100, 102])
 def test_every_token_count_up_to_two_panels(randn, inputs):
     weight = randn(55, inputs)
@@ -77,6 +78,7 @@ def test_activations_over_their_range(device, dtype, activation, low, high):
     check(x, torch.ones_like(x[:1]), None, activation, frozen=(1,))
 
 
+@pytest.mark.heavy
 def test_every_half_value_survives_and_rounding_is_torchs(device):
     for dtype in (torch.bfloat16, torch.float16):
         x = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)[:, None]
@@ -89,6 +91,7 @@ def test_every_half_value_survives_and_rounding_is_torchs(device):
             )
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("count", [1, 3, 6, 16])
 @pytest.mark.parametrize("tokens", [5, 300])
 def test_any_number_of_threads(randn, threads, count, tokens):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import eager
 import fusedformer as ff
-from conformance import arrange, conform, layouts
+from conformance import arrange, conform, heavy, layouts
 
 
 def check(scores, mask=None, layout="contiguous", **options):
@@ -28,7 +28,7 @@ def check(scores, mask=None, layout="contiguous", **options):
         (2, 20_000),
         (2, 3, 40, 128),
         (2, 1, 3, 2, 5, 9),
-        (65_536, 3),
+        heavy((65_536, 3)),
         (0, 4),
         (4, 0),
     ],

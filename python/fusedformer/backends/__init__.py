@@ -4,32 +4,48 @@ A backend is a module of kernels that fill tensors which the op has allocated. `
 the functions that it needs.
 """
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
 from types import ModuleType
 
 import torch
 
-from fusedformer.backends import cpu
+from fusedformer.backends import cpu as cpu
 
 REFERENCE = "reference"
-KERNELS: dict[str, ModuleType] = {"cpu": cpu}
-_NOT_BUILT = ("cuda", "triton")
+_MODULES = {"cpu": "fusedformer.backends.cpu", "triton": "fusedformer.triton"}
 
-# (device type, dtype) -> the backends that serve every op there, best first.
-TABLE: dict[tuple[str, torch.dtype], tuple[str, ...]] = {
-    ("cpu", torch.float32): ("cpu",),
-    ("cpu", torch.bfloat16): ("cpu",),
-    ("cpu", torch.float16): ("cpu",),
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+HAS_TRITON = find_spec("triton") is not None and torch.version.hip is None
+_INTERPRETS = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
+
+# device type -> the backends that serve every op there, in each of DTYPES, best first.
+TABLE = {
+    "cpu": ("cpu", "triton") if _INTERPRETS else ("cpu",),
+    "cuda": ("triton",) if HAS_TRITON else (),
 }
+# Triton uses no tensor cores on older cards.
+_LEAST_CAPABILITY = (8, 0)
+
+
+@cache
+def kernels(name: str) -> ModuleType:
+    return importlib.import_module(_MODULES[name])
 
 
 def _checked(name: str, source: str) -> str:
-    if name in _NOT_BUILT:
-        raise RuntimeError(f"{source}: this version of fusedformer has no {name!r} kernels")
-    if name != REFERENCE and name not in KERNELS:
-        raise ValueError(f"{source}: unknown backend {name!r}; choose from {[*KERNELS, REFERENCE]}")
+    if name == "cuda":
+        raise RuntimeError(f"{source}: this version has no 'cuda' kernels; GPUs use 'triton'")
+    if name != REFERENCE and name not in _MODULES:
+        raise ValueError(
+            f"{source}: unknown backend {name!r}; choose from {[*_MODULES, REFERENCE]}"
+        )
+    if name == "triton" and not HAS_TRITON:
+        raise RuntimeError(f"{source}: the 'triton' backend needs Triton for NVIDIA GPUs installed")
     return name
 
 
@@ -51,12 +67,25 @@ def backend(name: str) -> Iterator[None]:
         forced = previous
 
 
-def choose(op: str, device_type: str, dtype: torch.dtype) -> str:
-    """The backend for plain tensors of this kind."""
-    able = TABLE.get((device_type, dtype), ())
+def serving(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+    """The backends with kernels for plain tensors of this kind, best first."""
+    able = TABLE.get(device.type, ()) if dtype in DTYPES else ()
+    if able and device.type == "cuda":
+        read = torch.cuda.get_device_capability if torch.compiler.is_compiling() else _capability
+        return able if read(device) >= _LEAST_CAPABILITY else ()
+    return able
+
+
+@cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+def choose(op: str, device: torch.device, dtype: torch.dtype) -> str:
+    able = serving(device, dtype)
     if forced is None:
         return able[0] if able else REFERENCE
-    return forced if forced in able else fall_back(op, f"{dtype} tensors on {device_type}")
+    return forced if forced in able else fall_back(op, f"{dtype} tensors on {device}")
 
 
 def fall_back(op: str, reason: str) -> str:

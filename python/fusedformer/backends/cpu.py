@@ -1,12 +1,15 @@
 """The SIMD kernels of csrc/cpu. The bindings in csrc/bindings give each one's arguments."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fusedformer.backends import torch_products
 
 try:
     import fusedformer._C
@@ -76,65 +79,35 @@ def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _torch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
-    rows, result = x.reshape(-1, x.shape[-1]), out.view(-1, out.shape[-1])
-    if bias is None:
-        torch.mm(rows, weight.t(), out=result)
-    else:
-        torch.addmm(bias, rows, weight.t(), out=result)
-    return out
-
-
 def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
-    if torch_multiplies_faster(a, b):
-        out.addmm_(a, b, beta=int(accumulate))
+    (torch_products.matmul if torch_multiplies_faster(a, b) else _matmul)(a, b, out, accumulate)
+
+
+def linear(x: Tensor, weight: Tensor, *rest: Any) -> None:
+    if torch_multiplies_faster(x, weight):
+        torch_products.linear(sys.modules[__name__], x, weight, *rest)
     else:
-        _matmul(a, b, out, accumulate)
-
-
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, pre: Tensor | None, activation: int
-) -> None:
-    if not torch_multiplies_faster(x, weight):
-        _linear(x, weight, bias, out, pre, activation)
-        return
-    product = _torch_linear(x, weight, bias, out if pre is None else pre)
-    if activation:
-        activation_forward(product, None, None, out, activation, 0.0)
+        _linear(x, weight, *rest)
 
 
 def qkv(x: Tensor, *tensors: Any) -> None:
     """`tensors` are three weights, each followed by its bias, and then three outputs."""
-    if not torch_multiplies_faster(x, tensors[0]):
-        _qkv(x, *tensors)
-        return
-    for weight, bias, out in zip(tensors[0:6:2], tensors[1:6:2], tensors[6:], strict=True):
-        linear(x, weight, bias, out, None, 0)
+    (torch_products.qkv if torch_multiplies_faster(x, tensors[0]) else _qkv)(x, *tensors)
 
 
-def feed_forward(
-    x: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
-    up: Tensor | None,
-    seed: Tensor | None,
-    out: Tensor,
-    pre: Tensor | None,
-    gate: Tensor | None,
-    activation: int,
-    dropout_p: float,
+def feed_forward(x: Tensor, w1: Tensor, *rest: Any) -> None:
+    if torch_multiplies_faster(x, w1):
+        torch_products.feed_forward(sys.modules[__name__], x, w1, *rest)
+    else:
+        _feed_forward(x, w1, *rest)
+
+
+def hidden_backward(
+    grad_out: Tensor, w2: Tensor, pre: Tensor, gate: Any, seed: Any, grad_pre: Tensor, *rest: Any
 ) -> None:
-    if not torch_multiplies_faster(x, w1):
-        _feed_forward(x, w1, b1, w2, b2, up, seed, out, pre, gate, activation, dropout_p)
-        return
-    hidden = x.new_empty(x.numel() // x.shape[-1], w1.shape[0])
-    if up is not None:
-        gate = _torch_linear(x, up, None, torch.empty_like(hidden) if gate is None else gate)
-    pre = _torch_linear(x, w1, b1, hidden if pre is None else pre)
-    activation_forward(pre, gate, seed, hidden, activation, dropout_p)
-    linear(hidden, w2, b2, out, None, 0)
+    """`activation_backward` of `grad_out @ w2`."""
+    matmul(grad_out, w2, grad_pre, False)
+    activation_backward(grad_pre, pre, gate, seed, grad_pre, *rest)
 
 
 def attention_backward(

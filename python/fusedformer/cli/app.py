@@ -1,6 +1,7 @@
 import typer
 
 from fusedformer.cli.bench import bench
+from fusedformer.cli.check import check
 from fusedformer.cli.info import info
 
 app = typer.Typer(
@@ -10,4 +11,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(info)
+app.command()(check)
 app.command()(bench)

@@ -34,10 +34,22 @@ def environment() -> dict[str, str]:
         "in use": extension.active_instruction_set(),
         "forced backend": backends.forced or "none",
     }
-    for (device, dtype), names in backends.TABLE.items():
-        facts[f"{dtype} on {device}"] = f"{names[0]} kernels"
-    facts["anything else"] = "the PyTorch reference (there are no GPU kernels in this version)"
+    facts["triton"] = version("triton") if backends.HAS_TRITON else "not installed"
+    for device in devices():
+        name = (
+            f"{device} ({torch.cuda.get_device_name(device)})"
+            if device.type == "cuda"
+            else str(device)
+        )
+        able = backends.serving(device, torch.float32)
+        facts[f"tensors on {name}"] = f"{able[0]} kernels" if able else "the PyTorch reference"
+    facts["float64, other devices"] = "the PyTorch reference"
     return facts
+
+
+def devices() -> list[torch.device]:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in gpus)]
 
 
 def _processor() -> str:

@@ -48,7 +48,7 @@ def explain(model: nn.Module) -> Report:
 
 
 def _backend(model: nn.Module) -> str:
-    kinds = {(p.device.type, p.dtype) for p in model.parameters() if p.is_floating_point()}
+    kinds = {(p.device, p.dtype) for p in model.parameters() if p.is_floating_point()}
     described = []
     for device, dtype in kinds:
         backend = backends.forced or backends.choose("explain", device, dtype)

@@ -95,7 +95,8 @@ class FusedLayer(FusedModule):
         dropout_p = attention.dropout.p if attention.training else 0.0
         head_size, scale = getattr(attention, self.family.head_size), attention.scaling
         if (
-            not first_only
+            x.is_cpu
+            and not first_only
             and dropout_p == 0
             and all(is_plain(part, nn.Linear) for part in projections)
         ):

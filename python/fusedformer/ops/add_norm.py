@@ -82,12 +82,15 @@ def _add_norm(
             raise invalid(op.name, name, f"be a vector of {shape[-1]} {dtype} values", parameter)
     if not eps >= 0:
         raise invalid(op.name, "eps", "not be negative", eps)
+    if op.autocast_widens and dtype != torch.float32 and torch._C._is_any_autocast_enabled():
+        x = autocast_wider(x)
     seed = dropout_seed(op.name, dropout_p, x)
     # Without residual or dropout the sum is x itself, which is not copied.
     wants_sum = return_sum and (residual is not None or seed is not None)
     results = op.run(x, residual, weight, bias, seed, eps, dropout_p, wants_sum)
-    out = autocast_wider(results[0]) if torch._C._is_any_autocast_enabled() else results[0]
-    return (out, results[1] if wants_sum else x) if return_sum else out
+    if not return_sum:
+        return results[0]
+    return results[0], (results[1] if wants_sum else x).to(dtype)
 
 
 def _broadcast(op: str, x: Tensor, residual: Tensor) -> Sequence[Tensor]:
@@ -107,6 +110,11 @@ class _AddNorm(Op):
     def __init__(self, name: str, centered: bool) -> None:
         super().__init__(name)
         self.centered = centered
+        # Not every torch runs rms_norm in float32 under autocast.
+        torch_op = "aten::layer_norm" if centered else "aten::rms_norm"
+        self.autocast_widens = torch._C._dispatch_has_kernel_for_dispatch_key(
+            torch_op, "AutocastCUDA"
+        )
 
     def reference(self, *args: Any) -> Tensors:
         x, residual, weight, bias, seed, eps, dropout_p, _ = args

@@ -64,6 +64,7 @@ def attention(
         *outer, heads = leading or (1,)
         query = _fold(query, outer, heads)
         key, value = (_fold(x, outer, x.shape[-3] if x.dim() > 2 else 1) for x in (key, value))
+        key, value = with_equal_heads(key, value, heads)
         attn_mask = None if attn_mask is None else as_grid(attn_mask, outer)
     seed = dropout_seed(op, dropout_p, query)
     out = _attention.run(
@@ -89,6 +90,14 @@ def operand_shapes(
 def check_groups(op: str, name: str, x: Tensor, heads: int, query_heads: int) -> None:
     if heads != query_heads and (heads == 0 or query_heads % heads):
         raise invalid(op, name, f"have a number of heads that divides query's {query_heads}", x)
+
+
+def with_equal_heads(key: Tensor, value: Tensor, query_heads: int) -> tuple[Tensor, Tensor]:
+    """Kernels group keys and values alike. The rare call that does not gets one of each a head."""
+    if key.shape[1] == value.shape[1]:
+        return key, value
+    key, value = (x.repeat_interleave(query_heads // max(x.shape[1], 1), 1) for x in (key, value))
+    return key, value
 
 
 def _broadcast_heads(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[int, ...]:
@@ -144,6 +153,10 @@ class Attention(Op):
             *args[:7], out, stats, max_q, max_k, scale_for(query, scale), is_causal, dropout_p
         )
         return (out,) if stats is None else (out, stats)
+
+    def beyond_limits(self, backend: str, args: tuple[Any, ...]) -> str | None:
+        too_wide = backend == "triton" and max(args[0].shape[-1], args[2].shape[-1]) > 256
+        return "head sizes above 256" if too_wide else None
 
     def save(self, inputs: tuple[Any, ...], results: Tensors) -> tuple[Any, ...]:
         return *inputs, *results

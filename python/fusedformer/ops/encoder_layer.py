@@ -21,7 +21,7 @@ def encoder_layer(
     """None where it does not apply. csrc/bindings/encoder_layer.cpp lists the arguments."""
     if (
         not is_direct(x, *parameters, mask)
-        or ("cpu", x.dtype) not in backends.TABLE
+        or x.dtype not in backends.DTYPES
         or x.dim() != 3
         or parameters[0].dtype is not x.dtype
         or cpu.torch_multiplies_faster(x, parameters[0])

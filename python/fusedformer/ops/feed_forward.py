@@ -74,11 +74,11 @@ class _FeedForward(Op):
         hidden = torch.empty_like(pre) if for_w2 else None
         grad_x = grad_w1 = grad_b1 = grad_up = None
         if for_x or for_w1 or for_b1 or for_up:
-            grad_pre = input_gradient(kernels, pre, (grad, w2))
+            grad_pre = torch.empty_like(pre)
             grad_gate = torch.empty_like(pre) if up is not None and (for_x or for_up) else None
             grad_b1 = pre.new_empty(pre.shape[1]) if for_b1 else None
-            kernels.activation_backward(
-                grad_pre, pre, gate, seed, grad_pre, grad_gate, grad_b1, hidden, *options
+            kernels.hidden_backward(
+                grad, w2, pre, gate, seed, grad_pre, grad_gate, grad_b1, hidden, *options
             )
             terms = [(grad_pre, w1)] if grad_gate is None else [(grad_pre, w1), (grad_gate, up)]
             grad_x = input_gradient(kernels, x, *terms) if for_x else None

@@ -14,7 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from fusedformer import backends
-from fusedformer.backends import KERNELS, REFERENCE
+from fusedformer.backends import REFERENCE
 from fusedformer.ops.arguments import ArgumentError
 
 Tensors = tuple[Tensor, ...]
@@ -38,6 +38,10 @@ class Op:
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         """Allocates the results for `kernels` to fill. `training` adds what backward needs."""
         raise NotImplementedError
+
+    def beyond_limits(self, backend: str, args: tuple[Any, ...]) -> str | None:
+        """Names what this backend's kernel cannot take about these arguments, if anything."""
+        return None
 
     def save(self, inputs: tuple[Any, ...], results: Tensors) -> tuple[Any, ...]:
         return *inputs, *results[self.differentiable :]
@@ -84,18 +88,19 @@ class Op:
             if tensor.requires_grad:
                 training = torch.is_grad_enabled()
 
-        device_type = "cpu" if on_cpu else first.device.type
+        device = first.device
         if obstacle is None:
-            backend = backends.choose(self.name, device_type, first.dtype)
-        else:
+            backend = backends.choose(self.name, device, first.dtype)
+            obstacle = self.beyond_limits(backend, args)
+        if obstacle is not None:
             backend = backends.fall_back(self.name, obstacle)
         if backend == REFERENCE:
-            return self._run_reference(device_type, args)
+            return self._run_reference(device.type, args)
         if traced:
             return self._registered(*args, backend, training)
         if training:
             return self._function.apply(*args, self, backend)  # type: ignore[attr-defined]
-        return self.forward(KERNELS[backend], False, *args)
+        return self.forward(backends.kernels(backend), False, *args)
 
     def _run_reference(self, device_type: str, args: tuple[Any, ...]) -> Tensors:
         if device_type == "meta" or not torch.is_autocast_enabled(device_type):
@@ -121,7 +126,8 @@ class Op:
         """One gradient for each argument of the Function or of the registered op."""
         needs = ctx.needs_input_grad[: self.arity]
         given = [grad for grad in grads if grad is not None]
-        backend = backends.forced or ctx.backend
+        # Other kernels than forward's could not read what it saved.
+        backend = REFERENCE if backends.forced == REFERENCE else ctx.backend
         if torch.is_grad_enabled() or not all(map(_is_ordinary, given)):
             backend = backends.fall_back(self.name, "second-order or batched gradients")
         found: Gradients
@@ -135,17 +141,21 @@ class Op:
             )
             found = [next(needed) if need else None for need in needs]
         else:
-            found = self.backward(KERNELS[backend], needs, grads, ctx.saved_tensors, *ctx.options)
+            found = self.backward(
+                backends.kernels(backend), needs, grads, ctx.saved_tensors, *ctx.options
+            )
         return *found, *[None] * (self.arity + len(ctx.options) + 2 - len(found))
 
     def _register(self) -> None:
         def forward(kernels: Any, *args: Any) -> list[Tensor]:
-            return list(self.forward(kernels or KERNELS[args[-2]], args[-1], *args[:-2]))
+            return list(self.forward(kernels or backends.kernels(args[-2]), args[-1], *args[:-2]))
 
         def backward(kernels: Any, grads: Any, saved: Any, needs: Any, *rest: Any) -> list[Tensor]:
             *options, backend = rest
             needed: list[Tensor] = []
-            for grad in self.backward(kernels or KERNELS[backend], needs, grads, saved, *options):
+            for grad in self.backward(
+                kernels or backends.kernels(backend), needs, grads, saved, *options
+            ):
                 if grad is not None:  # a registered op's results may not alias each other
                     needed.append(grad.clone() if any(grad is g for g in needed) else grad)
             return needed
@@ -179,7 +189,7 @@ class _EagerFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensors:
         *args, op, backend = arguments
-        results = op.forward(KERNELS[backend], True, *args)
+        results = op.forward(backends.kernels(backend), True, *args)
         op.record(ctx, args, results, backend)
         return results[: op.differentiable]
 

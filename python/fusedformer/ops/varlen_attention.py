@@ -3,8 +3,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer.backends import cpu
 from fusedformer.ops.arguments import autocast_lower, dropout_seed, invalid
-from fusedformer.ops.attention import Attention, check_groups, operand_shapes, scale_for
+from fusedformer.ops.attention import (
+    Attention,
+    check_groups,
+    operand_shapes,
+    scale_for,
+    with_equal_heads,
+)
 from fusedformer.ops.op import Tensors
 from fusedformer.reference import varlen_attention as reference
 
@@ -57,6 +64,7 @@ def varlen_attention(
         ):
             requirement = f"be a torch.float32 or {query.dtype} tensor of shape {table}"
             raise invalid(_OP, "relative_bias", requirement, relative_bias)
+    key, value = with_equal_heads(key, value, q[1])
     seed = dropout_seed(_OP, dropout_p, query)
     return _varlen_attention.run(
         query,
@@ -86,23 +94,30 @@ def _check_layout(name: str, cu_seq: Tensor, max_name: str, longest: int) -> Non
         raise invalid(_OP, max_name, "be an int, and not negative", longest)
 
 
-def _check_offsets(name: str, cu_seq: Tensor, tokens: int, longest: int) -> None:
-    """For the reference, what the CPU kernel's binding checks. A GPU would have to synchronise."""
-    if not cu_seq.is_cpu or type(cu_seq) is not Tensor or torch.compiler.is_compiling():
-        return
-    steps = cu_seq.diff()
-    if cu_seq[0] != 0 or cu_seq[-1] != tokens or ((steps < 0) | (steps > longest)).any():
-        requirement = f"rise from 0 to {tokens} tokens by 0 to {longest} a step"
-        raise invalid(_OP, name, requirement, str(cu_seq))
+def _check_offsets(args: tuple[Any, ...]) -> None:
+    """What the CPU kernel's binding checks. On a GPU that would synchronise, so kernels clamp."""
+    for name, x, cu_seq, longest in (
+        ("cu_seq_q", args[0], args[4], args[7]),
+        ("cu_seq_k", args[1], args[5], args[8]),
+    ):
+        if not cu_seq.is_cpu or type(cu_seq) is not Tensor or torch.compiler.is_compiling():
+            continue
+        steps = cu_seq.diff()
+        if cu_seq[0] != 0 or cu_seq[-1] != x.shape[0] or ((steps < 0) | (steps > longest)).any():
+            requirement = f"rise from 0 to {x.shape[0]} tokens by 0 to {longest} a step"
+            raise invalid(_OP, name, requirement, str(cu_seq))
 
 
 class _VarlenAttention(Attention):
     def reference(self, *args: Any) -> Tensors:
-        query, key, _, _, cu_seq_q, cu_seq_k, _, max_q, max_k, scale, is_causal, dropout_p = args
-        _check_offsets("cu_seq_q", cu_seq_q, query.shape[0], max_q)
-        _check_offsets("cu_seq_k", cu_seq_k, key.shape[0], max_k)
-        resolved: Any = *args[:9], scale_for(query, scale), is_causal, dropout_p
+        _check_offsets(args)
+        resolved: Any = *args[:9], scale_for(args[0], args[9]), *args[10:]
         return (reference.varlen_attention(*resolved),)
+
+    def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
+        if kernels is not cpu:
+            _check_offsets(args)
+        return super().forward(kernels, training, *args)
 
 
 _varlen_attention = _VarlenAttention(_OP)

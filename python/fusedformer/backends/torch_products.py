@@ -1,0 +1,65 @@
+"""Products left to torch's own libraries, with one fused elementwise kernel after them.
+
+`elementwise` is the backend that has that kernel.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+    out.addmm_(a, b, beta=int(accumulate))
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+    count = x.shape[:-1].numel()
+    rows, result = x.reshape(count, x.shape[-1]), out.view(count, out.shape[-1])
+    if bias is None:
+        torch.mm(rows, weight.t(), out=result)
+    else:
+        torch.addmm(bias, rows, weight.t(), out=result)
+    return out
+
+
+def linear(
+    elementwise: Any,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    pre: Tensor | None,
+    activation: int,
+) -> None:
+    pre = product(x, weight, bias, out if pre is None else pre)
+    if activation:
+        elementwise.activation_forward(pre, None, None, out, activation, 0.0)
+
+
+def qkv(x: Tensor, *tensors: Any) -> None:
+    for weight, bias, out in zip(tensors[0:6:2], tensors[1:6:2], tensors[6:], strict=True):
+        product(x, weight, bias, out)
+
+
+def feed_forward(
+    elementwise: Any,
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    up: Tensor | None,
+    seed: Tensor | None,
+    out: Tensor,
+    pre: Tensor | None,
+    gate: Tensor | None,
+    activation: int,
+    dropout_p: float,
+) -> None:
+    hidden = x.new_empty((x.shape[:-1].numel(), len(w1)))
+    if up is not None:
+        gate = product(x, up, None, torch.empty_like(hidden) if gate is None else gate)
+    pre = product(x, w1, b1, hidden if pre is None else pre)
+    elementwise.activation_forward(pre, gate, seed, hidden, activation, dropout_p)
+    product(hidden, w2, b2, out)

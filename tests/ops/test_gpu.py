@@ -1,0 +1,55 @@
+"""Streams, graphs and devices. Only a GPU can run these."""
+
+import pytest
+import torch
+from calls import CALLS, WITH_DROPOUT, call, inputs, results
+
+import fusedformer as ff
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("no_reference"),
+]
+every_op = pytest.mark.parametrize("name", CALLS)
+
+
+@every_op
+def test_the_current_stream_is_used_without_synchronising(name):
+    function, tensors = call(name, ff), inputs(name, device="cuda", dtype=torch.float16)
+    expected = results(function, tensors)
+    late = torch.zeros_like(tensors[0])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)  # a kernel on another stream would read `late` too early
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            found = results(function, [late.copy_(tensors[0]), *tensors[1:]])
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize("name", WITH_DROPOUT)
+@torch.no_grad()
+def test_a_graph_draws_new_masks_at_each_replay(name):
+    function, tensors = call(name, ff, 0.5), inputs(name, device="cuda", dtype=torch.float16)
+    function(*tensors)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = function(*tensors)
+    torch.manual_seed(1)
+    graph.replay()
+    first = out.clone()
+    graph.replay()
+    assert not torch.equal(first, out)
+    torch.manual_seed(1)
+    assert torch.equal(first, function(*tensors))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@every_op
+def test_the_tensors_device_is_used(name):
+    tensors = inputs(name, device="cuda:0")
+    found = results(call(name, ff), [x.to("cuda:1") for x in tensors])
+    torch.testing.assert_close([x.to("cuda:0") for x in found], results(call(name, ff), tensors))
