@@ -3,23 +3,111 @@
 
 #include <torch/csrc/stable/ops.h>
 
-namespace ff::cpu {
+#include <atomic>
+#include <exception>
+#include <thread>
 
+namespace ff::cpu {
 namespace {
-thread_local bool is_worker = false;
+
+using Work = void (*)(Index, Index, void*);
+
+// Sets a thread-local for a scope.
+template <class T>
+class Scoped {
+ public:
+  Scoped(T& variable, T value) : variable_(variable), before_(variable) { variable = value; }
+  ~Scoped() { variable_ = before_; }
+
+ private:
+  T& variable_;
+  T before_;
+};
+
+template <class Condition>
+void spin_until(Condition condition) {
+  for (int spins = 0; !condition(); ++spins) {
+    if (spins > 4096) std::this_thread::yield();  // the thread waited for may need this core
+  }
 }
+
+thread_local bool is_worker = false;
+
+// A leader posts jobs, and whichever threads are present claim their parts. The leader claims too,
+// so a helper that starts late, or never, only costs speed.
+class Team {
+ public:
+  void run(Index parts, Work work, void* context) {
+    work_ = work;
+    context_ = context;
+    unfinished_ = parts;
+    unclaimed_ = parts - 1;
+    run_part(0);
+    spin_until([&] { return !claim_part() && unfinished_ == 0; });
+    if (failed_) std::rethrow_exception(failure_);
+  }
+
+  void help() {
+    while (!dismissed_) spin_until([&] { return claim_part() || dismissed_; });
+  }
+
+  void dismiss() { dismissed_ = true; }
+
+ private:
+  bool claim_part() {
+    Index part = unclaimed_;
+    if (part == 0 || !unclaimed_.compare_exchange_strong(part, part - 1)) return false;
+    run_part(part);
+    return true;
+  }
+
+  void run_part(Index part) {
+    const Scoped scope(is_worker, true);
+    try {
+      work_(part, part + 1, context_);
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+    --unfinished_;
+  }
+
+  Work work_ = nullptr;
+  void* context_ = nullptr;
+  std::atomic<Index> unclaimed_ = 0, unfinished_ = 0;
+  std::atomic<bool> dismissed_ = false, failed_ = false;
+  std::exception_ptr failure_;
+};
+
+thread_local Team* led_team = nullptr;
+
+}  // namespace
 
 Index thread_count() { return is_worker ? 1 : torch::stable::get_num_threads(); }
 
-void run_workers(Index workers, void (*work)(Index, Index, void*), void* context) {
-  struct WorkerScope {
-    WorkerScope() { is_worker = true; }
-    ~WorkerScope() { is_worker = false; }
-  };
+void run_workers(Index workers, Work work, void* context) {
+  if (led_team) return led_team->run(workers, work, context);
   torch::stable::parallel_for(0, workers, 1, [&](Index begin, Index end) {
-    const WorkerScope scope;
+    const Scoped scope(is_worker, true);
     work(begin, end, context);
   });
+}
+
+void keep_workers_awake(Index workers, void (*chain)(void*), void* context) {
+  if (workers == 1) return chain(context);
+  Team team;
+  std::exception_ptr failure;
+  torch::stable::parallel_for(0, workers, 1, [&](Index begin, Index) {
+    // If the pool runs the ranges one after another, the first leads and the rest find it done.
+    if (begin > 0) return team.help();
+    const Scoped scope(led_team, &team);
+    try {
+      chain(context);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    team.dismiss();
+  });
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace ff::cpu

@@ -103,9 +103,8 @@ void run_sequences(const EncoderLayer& args, Range sequences) {
   });
 }
 
-}  // namespace
-
-void encoder_layer(const EncoderLayer& args) {
+void run_groups(void* context) {
+  const EncoderLayer& args = *static_cast<const EncoderLayer*>(context);
   // Whole sequences, in near-equal groups whose Q, K and V are about as large as an L3 cache.
   const Index group = even_block(args.x.rows, thread_count() <= 2 ? 1536 : 3072);
   for (Index begin = 0, end = 0; begin < args.sequences; begin = end) {
@@ -114,6 +113,14 @@ void encoder_layer(const EncoderLayer& args) {
     }
     run_sequences(args, {begin, end});
   }
+}
+
+}  // namespace
+
+void encoder_layer(const EncoderLayer& args) {
+  const double cycles = product_cycles(args.x.rows, args.expand.weight.rows * args.x.cols);
+  keep_workers_awake(workers_for(cycles, thread_count()), run_groups,
+                     const_cast<EncoderLayer*>(&args));
 }
 
 }  // namespace ff::cpu::FF_ISA

@@ -5,10 +5,14 @@
 
 namespace ff::cpu {
 
-// The host program defines these two, so the kernels need no torch header. Inside a worker the
+// The host program defines these three, so the kernels need no torch header. Inside a worker the
 // count is 1: a kernel called there runs on that thread alone.
 Index thread_count();
 void run_workers(Index workers, void (*work)(Index begin, Index end, void* context), void* context);
+
+// Runs `chain` with the threads spinning between the kernels that it calls. OpenMP otherwise puts
+// them to sleep at once whenever a process has more of its threads than cores, as a server does.
+void keep_workers_awake(Index workers, void (*chain)(void* context), void* context);
 
 // Waking a thread takes about a microsecond: give each at least this many cycles of work.
 inline constexpr double kCyclesPerWorker = 8000;
