@@ -1,0 +1,147 @@
+"""Draws the chart and rewrites the tables in the README and docs from `results/`."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+from common import RESULTS
+
+ROOT = RESULTS.parents[1]
+OURS = "fusedformer"
+
+
+def main() -> None:
+    suites = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
+    results = {name: suite["results"] for name, suite in suites.items()}
+    for row in results["inference"]:  # ONNX Runtime counts with the better of its two graphs
+        row["ms"]["ONNX Runtime"] = min(
+            row["ms"]["ONNX Runtime"], row["ms"].pop("ONNX Runtime, optimised")
+        )
+    draw_chart(results["inference"])
+    (memory,) = results["attention_memory"]
+    sections = {
+        "machine": machine(suites["inference"]),
+        "inference": inference_table(results["inference"]),
+        "training": training_table(results["training"]),
+        "ops": ops_table(results["ops"]),
+        "layers": layers_table(results["layers"]),
+        "memory": f"Peak memory is {memory['ratio']:.2f}× the {memory['needed_mb']} MB of the "
+        f"inputs, the output and their gradients, with {memory['heads']} heads.",
+    }
+    for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
+        text = re.sub(
+            r"<!-- (\w+) -->\n.*?<!-- end -->",
+            lambda match: f"<!-- {match[1]} -->\n{sections[match[1]]}\n<!-- end -->",
+            page.read_text(),
+            flags=re.DOTALL,
+        )
+        page.write_text(text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: int = 1) -> str:
+    rule = ["---"] * text_columns + ["--:"] * (len(header) - text_columns)
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
+
+
+def machine(suite: dict[str, Any]) -> str:
+    facts = suite["environment"]
+    limits = [row["limit_gflops"] for row in suite["results"]]
+    versions = ", ".join(
+        f"{name} {facts[name]}"
+        for name in ("torch", "transformers", "onnxruntime", "openvino", "ctranslate2")
+    )
+    return (
+        f"{facts['processor']}, {facts['threads']} threads, {facts['in use']}; a measured limit of "
+        f"{min(limits)} to {max(limits)} GFLOP/s. {versions}."
+    )
+
+
+def peers(row: dict[str, Any]) -> list[str]:
+    return [name for name in row["ms"] if name != OURS]
+
+
+def speedups(row: dict[str, Any]) -> list[float]:
+    return [row["ms"][name] / row["ms"][OURS] for name in peers(row)]
+
+
+def inference_table(rows: list[dict[str, Any]]) -> str:
+    return table(
+        ["batch", OURS, *peers(rows[0]), "share of limit"],
+        (
+            [
+                row["workload"],
+                f"{row['ms'][OURS]:.1f} ms",
+                *(f"{x:.2f}×" for x in speedups(row)),
+                f"{row['share_of_limit']:.0%}",
+            ]
+            for row in rows
+        ),
+    )
+
+
+def training_table(rows: list[dict[str, Any]]) -> str:
+    def saved(row: dict[str, Any]) -> str:
+        ours, theirs = row["saved_mb"][OURS], row["saved_mb"]["Hugging Face SDPA"]
+        return f"{ours} MB of {theirs} ({ours / theirs:.0%})"
+
+    return table(
+        ["batch", OURS, *peers(rows[0]), "saved activations"],
+        (
+            [
+                row["workload"],
+                f"{row['ms'][OURS]} ms",
+                *(f"{x:.2f}×" for x in speedups(row)),
+                saved(row),
+            ]
+            for row in rows
+        ),
+    )
+
+
+def ops_table(rows: list[dict[str, Any]]) -> str:
+    return table(
+        ["op", "size", "eager", "speed-up"],
+        (
+            [row["case"], row["size"], f"{row['eager_ms']:.3g} ms", f"{row['speedup']:.2f}×"]
+            for row in rows
+        ),
+        text_columns=2,
+    )
+
+
+def layers_table(rows: list[dict[str, Any]]) -> str:
+    groups = groupby(
+        rows, lambda row: (row["layer"].removeprefix("Transformer"), row["mode"], row["width"])
+    )
+    return table(
+        ["layer", "mode", "width", *dict.fromkeys(row["shape"] for row in rows)],
+        ([*key, *(f"{row['speedup']:.2f}×" for row in group)] for key, group in groups),
+        text_columns=2,
+    )
+
+
+def draw_chart(rows: list[dict[str, Any]]) -> None:
+    names = [OURS, *peers(rows[0])]
+    colours = ["#d1495b", "#9aa5b1", "#616e7c", "#00798c", "#30638e", "#edae49"]
+    figure, axes = plt.subplots(figsize=(10, 3.6), layout="constrained")
+    width = 0.84 / len(names)
+    for index, (name, colour) in enumerate(zip(names, colours, strict=True)):
+        speeds = [row["ms"]["Hugging Face SDPA"] / row["ms"][name] for row in rows]
+        places = [x + (index - (len(names) - 1) / 2) * width for x in range(len(rows))]
+        bars = axes.bar(places, speeds, width, label=name, color=colour)
+        if name == OURS:
+            axes.bar_label(bars, fmt="%.1f×", fontsize=9)
+    axes.set_xticks(range(len(rows)), [row["workload"].replace(" of ", "\nof ") for row in rows])
+    axes.set_ylabel("speed, relative to Hugging Face")
+    axes.set_title("bert-base inference on a CPU, float32", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    figure.savefig(RESULTS / "inference.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()
