@@ -1,9 +1,9 @@
 """Routes and limits that only the Triton backend has. They run on a GPU, or else interpreted."""
 
+import sys
+
 import pytest
 import torch
-
-import sys
 
 import eager
 import fusedformer as ff

@@ -4,9 +4,8 @@ A program holds whole rows in registers, so memory is read once. A row too wide 
 statistics found by a kernel of their own, and is then cut into pieces.
 """
 
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,6 +16,7 @@ from fusedformer.triton.column_sums import column_sums
 from fusedformer.triton.dropout import dropout_for, keep_factor
 from fusedformer.triton.launch import (
     Bundle,
+    Constants,
     Float,
     Int,
     Pointer,
@@ -31,8 +31,7 @@ from fusedformer.triton.launch import (
 _WIDEST_IN_REGISTERS = 8192
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     width: int
     rows: int  # of a tile
     cols: int
@@ -51,7 +50,15 @@ def _shape(width: int, centered: bool) -> Shape:
 
 def _run(kernel: Any, programs: int, like: Tensor, shape: Shape, *args: Any) -> None:
     # Without fused multiply-adds, terms that are equal cancel exactly.
-    launch(kernel, programs, like, *args, shape, num_warps=shape.warps, enable_fp_fusion=False)
+    launch(
+        kernel,
+        programs,
+        like,
+        *args,
+        Constants(shape),
+        num_warps=shape.warps,
+        enable_fp_fusion=False,
+    )
 
 
 def add_norm_forward(

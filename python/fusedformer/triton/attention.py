@@ -10,7 +10,15 @@ from fusedformer.triton.attention_backward import bias_kernel, keys_kernel, quer
 from fusedformer.triton.attention_forward import combine_kernel, forward_kernel
 from fusedformer.triton.attention_scores import Config
 from fusedformer.triton.dropout import dropout_for
-from fusedformer.triton.launch import card, ceil_div, dense, dot_precision, launch, power_of_two
+from fusedformer.triton.launch import (
+    Constants,
+    card,
+    ceil_div,
+    dense,
+    dot_precision,
+    launch,
+    power_of_two,
+)
 from fusedformer.triton.tiles import Tiles, tiles_for
 
 _MOST_KEY_SHARES = 32
@@ -114,7 +122,7 @@ class _Call:
             programs,
             self.query,
             *args,
-            config,
+            Constants(config),
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             enable_fp_fusion=not self.exact,
@@ -208,6 +216,8 @@ def attention_backward(
     )
     if grad_key is not None or grad_value is not None:
         tiles = call.tiles("attention_keys")
+        if call.bias_kind == "relative":  # every element needs an address, which takes registers
+            tiles = tiles._replace(rows=max(16, tiles.rows // 2))
         call.run(
             keys_kernel,
             heads // call.group * ceil_div(call.max_k, tiles.cols),

@@ -4,7 +4,7 @@
 other, one way round or the other, so the same code serves a tile and its transpose.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,8 +16,7 @@ from fusedformer.triton.launch import Bundle, Float, Int, Pointer, Tile
 UNSPECIALIZED = ["max_q", "max_k", "total_q", "total_k", "bias_sample", "bias_head", "bias_query"]
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     rows: int  # queries in a tile
     cols: int  # keys in a tile
     heads: int

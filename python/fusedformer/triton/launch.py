@@ -40,11 +40,27 @@ def launch(kernel: Any, programs: int, like: Tensor, *args: Any, **options: Any)
     """On the current stream of `like`'s device. Grids are flat: a second axis ends at 65,535."""
     if programs == 0:
         return
+    options.setdefault("enable_fp_fusion", True)  # Triton warns that its default will change
     if like.is_cuda and like.get_device() != torch.cuda.current_device():
         with torch.cuda.device(like.device):
             kernel[(programs,)](*args, **options)
     else:
         kernel[(programs,)](*args, **options)
+
+
+@cache
+class Constants:
+    """A NamedTuple's fields as one `tl.constexpr` argument. There is one instance for each value,
+    so Triton finds its kernel by identity."""
+
+    def __init__(self, fields: Any) -> None:
+        self._fields = fields
+        for name, value in fields._asdict().items():
+            # Not every Triton takes a bare int or str into a shape or a call.
+            setattr(self, name, tl.constexpr(value) if type(value) in (int, str) else value)
+
+    def __repr__(self) -> str:
+        return repr(self._fields)  # part of the key in Triton's cache on disk
 
 
 def dot_precision(dtype: torch.dtype) -> str:

@@ -1,7 +1,6 @@
 """Matrix products with something to fuse. A bare product, with or without bias, is cuBLAS's."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,6 +14,7 @@ from fusedformer.triton.column_sums import column_sums
 from fusedformer.triton.dropout import dropout_for
 from fusedformer.triton.launch import (
     Bundle,
+    Constants,
     Int,
     Pointer,
     Tile,
@@ -31,8 +31,7 @@ _GROUP = tl.constexpr(8)
 matmul = torch_products.matmul
 
 
-@dataclass(frozen=True)
-class Product:
+class Product(NamedTuple):
     inputs: int
     rows: int  # of a tile
     cols: int
@@ -53,7 +52,7 @@ def _run(kernel: Any, x: Tensor, col_tiles: int, tiles: Tiles, activation: int, 
         x.contiguous(),
         rows,
         *args,
-        product,
+        Constants(product),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
