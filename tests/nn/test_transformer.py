@@ -252,6 +252,13 @@ def test_each_dropout_is_in_its_place(part, norm_first):
     check(*modules, torch.randn(5, 2, 16), torch.randn(7, 2, 16))
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_output_may_be_changed_in_place(norm_first):
+    layer = ff.nn.TransformerEncoderLayer(16, 2, 24, dropout=0.1, norm_first=norm_first)
+    layer(torch.randn(5, 2, 16)).relu_().sum().backward()
+    assert layer.linear1.weight.grad.any()
+
+
 def test_compile_and_export():
     model = ff.nn.Transformer(16, 2, 1, 1, 24, 0.0, batch_first=True)
     inputs = torch.randn(3, 7, 16), torch.randn(3, 5, 16)

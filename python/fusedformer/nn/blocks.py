@@ -110,8 +110,9 @@ def add(x: Tensor, residual: Tensor | None, dropout: Any) -> Tensor:
     dropout_p = _dropout_rate(dropout)
     if dropout_p:
         # Even with its norm thrown away this is faster than torch's dropout, and stores no mask.
-        return add_rms_norm(x, residual, dropout_p=dropout_p, return_sum=True)[1]
-    if dropout_p is None:
+        # Backward keeps that sum, so the residual is added apart: callers may write to the result.
+        x = add_rms_norm(x, None, dropout_p=dropout_p, return_sum=True)[1]
+    elif dropout_p is None:
         x = dropout(x)
     return x if residual is None else x + residual
 
