@@ -15,7 +15,8 @@ add_compile_options(-Wall -Wextra)
 include_directories(csrc)
 
 # The kernels are written once and compiled for each instruction set, into its own namespace.
-add_library(cpu_kernels STATIC csrc/cpu/instruction_set.cpp csrc/cpu/memory.cpp)
+add_library(cpu_kernels STATIC csrc/cpu/instruction_set.cpp csrc/cpu/memory.cpp
+  csrc/cpu/processor.cpp)
 function(add_instruction_set name)
   set(sources activation add_norm attention_backward attention_forward attention_scores block
               encoder_layer entry_points feed_forward linear softmax tile)

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/instruction_set.h"
+#include "cpu/processor.h"
 
 namespace py = pybind11;
 using namespace ff::cpu;
@@ -18,7 +19,8 @@ PYBIND11_MODULE(_C, m) {
   });
   m.def("active_instruction_set", [] { return active_instruction_set().name; });
   m.def("select_instruction_set", &select_instruction_set);
-  m.def("has_bfloat16_products", &has_bfloat16_products);
+  m.def("has_avx512_bf16", &has_avx512_bf16);
+  m.def("has_amx", &has_amx);
   m.def("multiply_add_loop",
         [](Index iterations) { return kernels().multiply_add_loop(iterations); });
 }

@@ -20,8 +20,9 @@ Projection projection(const Dense& dense, const Matrix& out) {
 void project_qkv(const EncoderLayer& args, Matrix x, const Matrix (&qkv)[3]) {
   const Buffer normed(args.norm_first ? x.rows : 0, x.cols);
   if (args.norm_first) {
-    add_norm(args.norm1, x, {}, normed.matrix(x.rows, x.cols));
-    x = normed.matrix(x.rows, x.cols);
+    const Matrix input = input_for(args.query.weight, normed, x.rows, x.cols);
+    add_norm(args.norm1, x, {}, input);
+    x = input;
   }
   const Projection projections[] = {projection(args.query, qkv[0]), projection(args.key, qkv[1]),
                                     projection(args.value, qkv[2])};
@@ -32,7 +33,8 @@ void project_qkv(const EncoderLayer& args, Matrix x, const Matrix (&qkv)[3]) {
 void finish_tokens(const EncoderLayer& args, const Matrix& x, const Matrix& context,
                    const Matrix& out) {
   const Buffer first(x.rows, x.cols), second(x.rows, x.cols);
-  const Matrix branch = first.matrix(x.rows, x.cols), normed = second.matrix(x.rows, x.cols);
+  const Matrix branch = first.matrix(x.rows, x.cols);
+  const Matrix normed = input_for(args.expand.weight, second, x.rows, x.cols);
   const Projection output = projection(args.output, branch);
   linear({context, &output, 1});
   FeedForward block{};
@@ -88,8 +90,8 @@ void run_sequences(const EncoderLayer& args, Range sequences) {
   const Matrix x = args.x.row_range(first, tokens), out = args.out.row_range(first, tokens);
   const Index width = args.query.weight.rows, weights = width * x.cols;
   const Buffer query(tokens, width), key(tokens, width), value(tokens, width);
-  const Matrix qkv[] = {query.matrix(tokens, width), key.matrix(tokens, width),
-                        value.matrix(tokens, width)};
+  const Matrix qkv[] = {input_for(args.output.weight, query, tokens, width),
+                        key.matrix(tokens, width), value.matrix(tokens, width)};
   for_each_token_tile(tokens, 3 * weights, width, [&](Index row, Index rows) {
     project_qkv(
         args, x.row_range(row, rows),

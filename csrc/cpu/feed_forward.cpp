@@ -1,5 +1,5 @@
 // Both products of a feed-forward, a tile of tokens at a time. The hidden activations of a tile
-// stay in cache, in float32, and are never written out in full.
+// stay in cache, and are never written out in full.
 #include "cpu/block.h"
 #include "cpu/entry_points.h"
 #include "cpu/linear.h"
@@ -11,7 +11,7 @@ void feed_forward(const FeedForward& args) {
   for_each_token_tile(args.x.rows, width * args.x.cols, width, [&](Index row, Index rows) {
     const auto tile = [&](const Matrix& whole) { return whole.row_range(row, rows); };
     const Buffer buffer(rows, width);
-    const Matrix hidden = buffer.matrix(rows, width);
+    const Matrix hidden = input_for(args.w2, buffer, rows, width);
     if (args.up) {
       const Projection gate{args.up, {.out = hidden, .pre_activation = tile(args.gate)}};
       linear({tile(args.x), &gate, 1});

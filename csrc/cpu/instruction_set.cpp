@@ -55,12 +55,4 @@ void select_instruction_set(const std::string& name) {
                               available);
 }
 
-bool has_bfloat16_products() {
-#if defined(__x86_64__)
-  return __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
-}
-
 }  // namespace ff::cpu

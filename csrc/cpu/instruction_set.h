@@ -19,9 +19,6 @@ const std::vector<InstructionSet>& compiled_instruction_sets();
 const InstructionSet& active_instruction_set();
 void select_instruction_set(const std::string& name);
 
-// Whether the processor multiplies bfloat16 natively (AVX512-BF16, which AMX implies).
-bool has_bfloat16_products();
-
 inline const Kernels& kernels() { return *active_instruction_set().kernels; }
 
 }  // namespace ff::cpu

@@ -87,6 +87,8 @@ struct Projection {
 
 // Several products of one input, which is then packed once.
 struct Linear {
+  static constexpr int kMostProjections = 3;
+
   Matrix x;
   const Projection* projections;
   int count;

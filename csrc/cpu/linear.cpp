@@ -58,6 +58,17 @@ void multiply_rectangle(const Linear& args, Range rows, Index part, Index parts)
   }
 }
 
+void multiply_pairs(const Linear& args, Range rows, Index part, Index parts) {
+  const auto as_pairs = [](const Matrix& x) {
+    return Matrix{x.data, Dtype::kFloat32, x.rows, x.cols / 2, x.row_stride / 2, 1};
+  };
+  Projection projections[Linear::kMostProjections];
+  for (int i = 0; i < args.count; ++i)
+    projections[i] = {as_pairs(args.projections[i].weight), args.projections[i].epilogue};
+  multiply_rectangle<WeightsInPlace<kMayMultiplyPairs>>({as_pairs(args.x), projections, args.count},
+                                                        rows, part, parts);
+}
+
 Index total_outputs(const Linear& args) {
   Index outputs = 0;
   for (int i = 0; i < args.count; ++i) outputs += args.projections[i].weight.rows;
@@ -84,16 +95,20 @@ void linear(const Linear& args) {
   const Index tiles = ceil_div(args.x.rows, 16) * ceil_div(outputs, 16);
   const Index workers = workers_for(product_cycles(args.x.rows, outputs * args.x.cols), tiles);
   const Index down = row_parts(args.x.rows, outputs, workers), across = workers / down;
-  // Transposing x and the results costs rows * (depth + outputs), and the weights outputs * depth
-  // for every block of rows.
-  const Index height = min(args.x.rows / down, 384), depth = args.x.cols, width = outputs / across;
-  bool in_place = height < kLanes || height * width < 2 * width * depth;
-  for (int i = 0; i < args.count; ++i) in_place &= args.projections[i].weight.col_stride == 1;
+  bool contiguous = true, pairs = has_pairs(args.x);
+  for (int i = 0; i < args.count; ++i) {
+    contiguous &= args.projections[i].weight.col_stride == 1;
+    pairs &= has_pairs(args.projections[i].weight);
+  }
+  // For each output, transposing the results costs a block's height, and the weights their depth.
+  const Index height = min(args.x.rows / down, 384);
+  const bool in_place = contiguous && height < max(kLanes, 2 * args.x.cols);
+  const auto multiply = pairs      ? multiply_pairs
+                        : in_place ? multiply_rectangle<WeightsInPlace<false>>
+                                   : multiply_rectangle<WeightsInPanels>;
   parallel(workers, [&](Index worker) {
     const Range rows = share(args.x.rows, worker / across, down, kLanes);
-    if (rows.size() == 0) return;
-    (in_place ? multiply_rectangle<WeightsInPlace>
-              : multiply_rectangle<WeightsInPanels>)(args, rows, worker % across, across);
+    if (rows.size() > 0) multiply(args, rows, worker % across, across);
   });
 }
 

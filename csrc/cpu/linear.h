@@ -1,7 +1,8 @@
-// Sharing a chain of products among threads.
+// What the kernels that chain products share.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/block.h"
+#include "cpu/processor.h"
 #include "cpu/threads.h"
 
 namespace ff::cpu::FF_ISA {
@@ -9,6 +10,19 @@ namespace ff::cpu::FF_ISA {
 // Two vector multiply-adds a cycle; with few rows, reading the weights takes longer than that.
 FF_INLINE double product_cycles(Index rows, Index weights) {
   return static_cast<double>(max(rows, 4)) * weights / (2 * kLanes);
+}
+
+// Whether a product reads this operand as pairs of bfloat16, at twice the rate of float32.
+FF_INLINE bool has_pairs(const Matrix& x) {
+  return kMayMultiplyPairs && x.dtype == Dtype::kBFloat16 && x.col_stride == 1 && x.cols % 2 == 0 &&
+         x.row_stride % 2 == 0 && has_avx512_bf16();
+}
+
+// Scratch memory as the input of a product with `weight`: in float32, unless pairs are faster.
+FF_INLINE Matrix input_for(const Matrix& weight, Block scratch, Index rows, Index cols) {
+  Matrix input = scratch.matrix(rows, cols);
+  if (has_pairs(weight)) input.dtype = Dtype::kBFloat16;
+  return input;
 }
 
 // Calls body(first row, rows) for tiles of tokens whose `width` intermediate values stay in cache.

@@ -2,6 +2,7 @@
 // `sums` in a layout of its own, and hands back a finished slab in strips of rows.
 #pragma once
 
+#include "cpu/processor.h"
 #include "cpu/threads.h"
 #include "cpu/tile.h"
 
@@ -17,6 +18,8 @@ struct Blocking {
 // For weights with contiguous rows, as nn.Linear stores them. The tokens go into the vector lanes
 // and each weight is broadcast from where it lies, so only x and the results are transposed.
 // Tokens that would leave lanes empty take four lanes each, as quads: 20 tokens cost 20, not 32.
+// With `Pairs`, x and the weights are bfloat16, viewed as float32 matrices of half the depth.
+template <bool Pairs>
 class WeightsInPlace {
  public:
   static constexpr Index kSlab = 8 * kTileRows;
@@ -36,10 +39,10 @@ class WeightsInPlace {
 
   void prepare(const Matrix& x) {
     // One vector of tokens has too few accumulators to hide the multiply-add's latency.
-    Index in_quads = x.rows < 2 * kLanes ? x.rows : x.rows % kLanes;
-    if (x.cols % 4 != 0 ||
-        (x.rows > kLanes && round_up(x.rows, kQuadsPerVector) == padded(x.rows) && kLanes > 4))
-      in_quads = 0;
+    const Index left_over = x.rows < 2 * kLanes ? x.rows : x.rows % kLanes;
+    const bool nearly_full =
+        kLanes > 4 && x.rows > kLanes && padded(x.rows) - x.rows < kQuadsPerVector;
+    const Index in_quads = nearly_full || x.cols % 4 != 0 ? 0 : left_over;
     panel_count_ = steps_ = 0;
     add_panels(x, {0, x.rows - in_quads}, 1);
     add_panels(x, {x.rows - in_quads, x.rows}, 4);
@@ -55,8 +58,8 @@ class WeightsInPlace {
       }
       for (Index i = 0; i < panel_count_; ++i) {
         const Panel& panel = panels_[i];
-        (panel.quads ? multiply_quad_tiles : multiply_tiles)(
-            tile, panel.x, panel.x.stride, panel.totals(sums).from(row), accumulate, &prefetcher);
+        multiply_tiles(tile, panel.x, panel.x.stride, panel.totals(sums).from(row), accumulate,
+                       &prefetcher, panel.quads, Pairs);
       }
     }
   }

@@ -1,7 +1,6 @@
 #include "cpu/memory.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <cstdlib>
 #include <new>
@@ -56,14 +55,6 @@ void prepare_output([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
   const Index end = (address + bytes) / kHugePage * kHugePage;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // advice: failure is fine
 #endif
-}
-
-Index l2_cache_bytes() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const Index reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (reported > 0) return min(max(reported, 256 << 10), 2 << 20);
-#endif
-  return 1 << 20;
 }
 
 }  // namespace ff::cpu

@@ -1,4 +1,4 @@
-// Scratch memory, huge pages and cache sizes.
+// Keeping page faults out of the kernels.
 #pragma once
 
 #include "cpu/matrix.h"
@@ -25,8 +25,5 @@ class Scratch {
 // Asks for huge pages behind a large output that is about to be written in full. Faulting in fresh
 // memory 4 KB at a time takes several times longer than computing a softmax on it.
 void prepare_output(void* data, Index bytes);
-
-// The size of one core's second-level cache.
-Index l2_cache_bytes();
 
 }  // namespace ff::cpu

@@ -130,6 +130,16 @@ FF_INLINE Vec rounded(Vec product) {
   return product;
 }
 
+// sum + a0 b0 + a1 b1, where each lane of a and b holds two bfloat16 values. As assembly, so that
+// the rest of the AVX-512 code need not require the extension.
+inline constexpr bool kMayMultiplyPairs = kLanes == 16;
+FF_INLINE Vec add_pair_products(Vec sum, [[maybe_unused]] Vec a, [[maybe_unused]] Vec b) {
+#if defined(__AVX512F__)
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+  return sum;
+}
+
 FF_INLINE Vec abs(Vec x) { return bit_cast<Vec>(bit_cast<Bits>(x) & 0x7fffffffu); }
 
 // Lane i of the result is lane Pick(i) of `a` followed by `b`.

@@ -10,7 +10,7 @@ namespace {
 // 3072 terms has six times the error of a BLAS.
 constexpr Index kRun = 128;
 
-template <int Rows, int Vectors, bool Quads>
+template <int Rows, int Vectors, bool Quads, bool Pairs>
 __attribute__((noinline)) void tile(const float* a, Index row_stride, Index depth_stride, Block b,
                                     Index depth, Block c, bool accumulate, Prefetcher* shared) {
   Prefetcher prefetcher = shared ? *shared : Prefetcher();
@@ -25,7 +25,10 @@ __attribute__((noinline)) void tile(const float* a, Index row_stride, Index dept
       for (int r = 0; r < Rows; ++r) {
         const Vec factor = Quads ? splat_quad(a + r * row_stride) : splat(a[r * row_stride]);
         FF_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * operands[v];
+        for (int v = 0; v < Vectors; ++v) {
+          sums[r][v] = Pairs ? add_pair_products(sums[r][v], factor, operands[v])
+                             : sums[r][v] + factor * operands[v];
+        }
       }
       a += Quads ? 4 : depth_stride;
       b_row += b.stride;
@@ -51,7 +54,7 @@ __attribute__((noinline)) void tile(const float* a, Index row_stride, Index dept
   if (shared) *shared = prefetcher;
 }
 
-template <bool Quads>
+template <bool Quads, bool Pairs>
 void cover_with_tiles(const Matrix& a, Block b, Index cols, Block c, bool accumulate,
                       Prefetcher* prefetcher) {
   const Index vectors = ceil_div(cols, kLanes), depth = Quads ? a.cols / 4 : a.cols;
@@ -60,9 +63,9 @@ void cover_with_tiles(const Matrix& a, Block b, Index cols, Block c, bool accumu
     with_constant<kTileVectors>(vectors - first, [&]<int Vectors>() {
       for (Index row = 0; row < a.rows; row += kTileRows) {
         with_constant<kTileRows>(a.rows - row, [&]<int Rows>() {
-          tile<Rows, Vectors, Quads>(reinterpret_cast<const float*>(a.data) + row * a.row_stride,
-                                     a.row_stride, a.col_stride, b.from(0, col), depth,
-                                     c.from(row, col), accumulate, prefetcher);
+          tile<Rows, Vectors, Quads, Pairs>(
+              reinterpret_cast<const float*>(a.data) + row * a.row_stride, a.row_stride,
+              a.col_stride, b.from(0, col), depth, c.from(row, col), accumulate, prefetcher);
         });
       }
     });
@@ -73,12 +76,15 @@ void cover_with_tiles(const Matrix& a, Block b, Index cols, Block c, bool accumu
 
 void multiply_tiles(const Matrix& a, Block b, Index cols, Block c, bool accumulate,
                     Prefetcher* prefetcher) {
-  cover_with_tiles<false>(a, b, cols, c, accumulate, prefetcher);
+  cover_with_tiles<false, false>(a, b, cols, c, accumulate, prefetcher);
 }
 
-void multiply_quad_tiles(const Matrix& a, Block b, Index lanes, Block c, bool accumulate,
-                         Prefetcher* prefetcher) {
-  cover_with_tiles<true>(a, b, lanes, c, accumulate, prefetcher);
+void multiply_tiles(const Matrix& a, Block b, Index lanes, Block c, bool accumulate,
+                    Prefetcher* prefetcher, bool quads, bool pairs) {
+  const auto of_pairs = quads ? cover_with_tiles<true, kMayMultiplyPairs>
+                              : cover_with_tiles<false, kMayMultiplyPairs>;
+  const auto of_floats = quads ? cover_with_tiles<true, false> : cover_with_tiles<false, false>;
+  (pairs ? of_pairs : of_floats)(a, b, lanes, c, accumulate, prefetcher);
 }
 
 double multiply_add_loop(Index iterations) {

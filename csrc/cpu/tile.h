@@ -47,10 +47,11 @@ FF_INLINE void prefetch(const Matrix& rows) { Prefetcher(rows, 1).step(); }
 void multiply_tiles(const Matrix& a, Block b, Index cols, Block c, bool accumulate,
                     Prefetcher* prefetcher = nullptr);
 
-// The same with four consecutive elements of `a` broadcast at a time, for a b too narrow to fill
-// vectors. Each column of b and c takes four lanes, for four consecutive rows or partial sums.
-void multiply_quad_tiles(const Matrix& a, Block b, Index lanes, Block c, bool accumulate,
-                         Prefetcher* prefetcher);
+// The same in its other forms. With `quads`, four consecutive elements of `a` are broadcast at a
+// time, for a b too narrow to fill vectors: each column of b and c takes four lanes, for four
+// consecutive rows or partial sums. With `pairs`, each element of a and b is two bfloat16 values.
+void multiply_tiles(const Matrix& a, Block b, Index lanes, Block c, bool accumulate,
+                    Prefetcher* prefetcher, bool quads, bool pairs);
 
 // How often those two call the prefetcher, for a b of `depth` rows.
 inline constexpr Index kRowsPerPrefetch = 4;

@@ -63,14 +63,15 @@ _qkv = _kernel("qkv")
 _matmul = _kernel("matmul")
 _feed_forward = _kernel("feed_forward")
 
-_HAS_BFLOAT16_PRODUCTS = extension.has_bfloat16_products()
+_HAS_BFLOAT16_PRODUCTS, _HAS_AMX = extension.has_avx512_bf16(), extension.has_amx()
 
 
 def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
-    """Native bfloat16 products have twice the float32 rate, once there is enough work to start."""
+    """For large bfloat16 products it can use AMX, and AVX512-BF16 on weights in any layout."""
     return (
         x.dtype is torch.bfloat16
         and _HAS_BFLOAT16_PRODUCTS
+        and (_HAS_AMX or not weight.is_contiguous())
         and x.dim() > 0
         and x.numel() >= 48 * x.shape[-1]
         and x.numel() * weight.numel() > x.shape[-1] << 22
@@ -80,7 +81,7 @@ def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
-    (torch_products.matmul if torch_multiplies_faster(a, b) else _matmul)(a, b, out, accumulate)
+    (torch_products.matmul if torch_multiplies_faster(a, b.t()) else _matmul)(a, b, out, accumulate)
 
 
 def linear(x: Tensor, weight: Tensor, *rest: Any) -> None:
