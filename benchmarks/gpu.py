@@ -87,7 +87,7 @@ def command(stage: Stage, output: Path, rehearse: bool) -> list[str]:
         return [run_module, "tune_tiles", f"--output={output / 'tiles.json'}", *small]
     chosen, marks = {
         Stage.test_attention: ("gpu and attention", "not large"),
-        Stage.test_others: ("gpu and not attention", "not large"),
+        Stage.test_others: ("gpu and not attention and not rehearsal", "not large"),
         Stage.test_large: ("gpu", "large"),
     }[stage]
     # Compiling takes most of the time, so the tests run on every core.
