@@ -35,19 +35,20 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon)
 endif()
 
+# Only LibTorch's stable ABI, as of 2.10, so one build serves every later torch, CPU or CUDA.
+set(sources add_norm arguments attention direct encoder_layer linear softmax threads)
+list(TRANSFORM sources REPLACE ".+" "csrc/bindings/\\0.cpp")
+add_library(bindings OBJECT ${sources})
+target_compile_definitions(bindings PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+target_include_directories(bindings SYSTEM PRIVATE ${TORCH_ROOT}/include)
+
+# Apart from the bindings, because torch's headers hold a pybind11 of their own.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
-pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/bindings/add_norm.cpp
-  csrc/bindings/arguments.cpp csrc/bindings/attention.cpp csrc/bindings/direct.cpp
-  csrc/bindings/encoder_layer.cpp
-  csrc/bindings/linear.cpp
-  csrc/bindings/softmax.cpp csrc/bindings/threads.cpp)
-# Only LibTorch's stable ABI, as of 2.10, so one build serves every later torch, CPU or CUDA.
-target_compile_definitions(_C PRIVATE TORCH_TARGET_VERSION=0x020a000000000000
-  FF_TORCH_VERSION="${TORCH_VERSION}"
+pybind11_add_module(_C NO_EXTRAS csrc/module.cpp)
+target_compile_definitions(_C PRIVATE FF_TORCH_VERSION="${TORCH_VERSION}"
   FF_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
-target_include_directories(_C SYSTEM PRIVATE ${TORCH_ROOT}/include)
-target_link_libraries(_C PRIVATE cpu_kernels
+target_link_libraries(_C PRIVATE bindings cpu_kernels
   ${TORCH_ROOT}/lib/libtorch_cpu${CMAKE_SHARED_LIBRARY_SUFFIX})
 # `import torch` has loaded the library by then; the build's copy of torch may be long gone.
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
