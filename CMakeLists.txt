@@ -1,18 +1,11 @@
 cmake_minimum_required(VERSION 3.24)
 project(fusedformer LANGUAGES CXX)
 
-set(TORCH_ROOT "" CACHE PATH "The folder of the installed torch package")
-set(TORCH_VERSION "" CACHE STRING "Its version, for `python -m fusedformer info`")
-option(FUSEDFORMER_WERROR "Treat warnings as errors" OFF)
-
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_COMPILE_WARNING_AS_ERROR ${FUSEDFORMER_WERROR})
-add_compile_options(-Wall -Wextra)
-include_directories(csrc)
+set(TORCH_VERSION "" CACHE STRING "The version of the torch at TORCH_ROOT, for `info`")
+set(ROOT ${CMAKE_CURRENT_SOURCE_DIR})
+include(cmake/common.cmake)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/cuda.cmake)
 
 # The kernels are written once and compiled for each instruction set, into its own namespace.
 add_library(cpu_kernels STATIC csrc/cpu/instruction_set.cpp csrc/cpu/memory.cpp
@@ -35,20 +28,14 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon)
 endif()
 
-# Only LibTorch's stable ABI, as of 2.10, so one build serves every later torch, CPU or CUDA.
-set(sources add_norm arguments attention direct encoder_layer linear softmax threads)
-list(TRANSFORM sources REPLACE ".+" "csrc/bindings/\\0.cpp")
-add_library(bindings OBJECT ${sources})
-target_compile_definitions(bindings PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-target_include_directories(bindings SYSTEM PRIVATE ${TORCH_ROOT}/include)
+add_bindings(bindings cpu_products encoder_layer threads)
 
 # Apart from the bindings, because torch's headers hold a pybind11 of their own.
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_C NO_EXTRAS csrc/module.cpp)
 target_compile_definitions(_C PRIVATE FF_TORCH_VERSION="${TORCH_VERSION}"
+  FF_CUDA_OBSTACLE="${CUDA_OBSTACLE}"
   FF_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
-target_link_libraries(_C PRIVATE bindings cpu_kernels
-  ${TORCH_ROOT}/lib/libtorch_cpu${CMAKE_SHARED_LIBRARY_SUFFIX})
+target_link_libraries(_C PRIVATE bindings cpu_kernels ${TORCH_LIBRARY})
 # `import torch` has loaded the library by then; the build's copy of torch may be long gone.
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)

@@ -5,15 +5,29 @@ TEST_PROCESSES ?= 2
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP := $(VENV)/bin/python -m pip install --quiet
-NATIVE := $(shell find csrc -name '*.cpp' -o -name '*.h')
+PYTEST := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --numprocesses=$(TEST_PROCESSES)
+sources_in = $(shell find $(1) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(call sources_in,csrc tests/emulator)
+EMULATOR := build/emulator
 
-.PHONY: demo test lint format bench
+.PHONY: demo test test-host test-emulated lint format bench
 
 demo: $(VENV)/.models $(VENV)/.built
 	$(VENV)/bin/python examples/demo.py
 
-test: $(VENV)/.test $(VENV)/.built
-	OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --numprocesses=$(TEST_PROCESSES) $(PYTEST_ARGS)
+test: test-host $(if $(shell command -v nvcc),test-emulated)
+
+test-host: $(VENV)/.test $(VENV)/.built
+	$(PYTEST) $(PYTEST_ARGS)
+
+# The CUDA kernels on the host, under AddressSanitizer, which must be loaded before Python.
+test-emulated: $(VENV)/.test $(VENV)/.built
+	cmake -G Ninja -S tests/emulator -B $(EMULATOR) $(CMAKE_ARGS) \
+		-DTORCH_ROOT=$$($(VENV)/bin/python -c 'import torch; print(*torch.__path__)')
+	cmake --build $(EMULATOR)
+	FUSEDFORMER_EMULATOR=$(abspath $(EMULATOR))/libemulator.so ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		$(PYTEST) --capture=sys $(PYTEST_ARGS)
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .
@@ -37,7 +51,7 @@ $(VENV)/.tools:
 	$(PIP) "setuptools>=77" cmake ninja pybind11 torch
 	touch $@
 
-$(VENV)/.built: $(VENV)/.tools $(NATIVE) CMakeLists.txt setup.py
+$(VENV)/.built: $(VENV)/.tools $(call sources_in,csrc) CMakeLists.txt $(wildcard cmake/*) setup.py
 	$(PIP) --no-build-isolation --editable .
 	touch $@
 

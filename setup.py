@@ -15,6 +15,8 @@ from setuptools.command.build_ext import build_ext
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        if ext.optional:  # CMake makes it with the other one, if it finds nvcc
+            return
         torch = find_spec("torch")
         if torch is None or torch.origin is None:
             raise SystemExit("fusedformer needs torch's headers to build: install torch first")
@@ -36,4 +38,8 @@ class CMakeBuild(build_ext):
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
 
 
-setup(ext_modules=[Extension("fusedformer._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
+extensions = [
+    Extension("fusedformer._C", sources=[]),
+    Extension("fusedformer._cuda", sources=[], optional=True),
+]
+setup(ext_modules=extensions, cmdclass={"build_ext": CMakeBuild})

@@ -11,6 +11,7 @@ using namespace ff::cpu;
 PYBIND11_MODULE(_C, m) {
   m.attr("compiler") = FF_COMPILER;
   m.attr("torch_headers") = FF_TORCH_VERSION;
+  m.attr("cuda_obstacle") = FF_CUDA_OBSTACLE;
   m.def("instruction_sets", [] {
     py::dict supported;
     for (const InstructionSet& set : compiled_instruction_sets())
@@ -22,5 +23,5 @@ PYBIND11_MODULE(_C, m) {
   m.def("has_avx512_bf16", &has_avx512_bf16);
   m.def("has_amx", &has_amx);
   m.def("multiply_add_loop",
-        [](Index iterations) { return kernels().multiply_add_loop(iterations); });
+        [](ff::Index iterations) { return kernels().multiply_add_loop(iterations); });
 }

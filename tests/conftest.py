@@ -10,7 +10,9 @@ HAS_TRITON, HAS_GPU = find_spec("triton") is not None, torch.cuda.is_available()
 if HAS_TRITON and not HAS_GPU:
     import interpreter  # noqa: F401 (before anything else imports Triton)
 
+import emulated_gpu  # noqa: E402
 import fusedformer as ff  # noqa: E402
+from fusedformer.backends import cuda_library  # noqa: E402
 from fusedformer.backends.cpu import extension  # noqa: E402
 from fusedformer.ops.op import Op  # noqa: E402
 
@@ -31,7 +33,17 @@ TARGETS = {
     **{f"cpu-{name}": ("cpu", "cpu", name) for name in extension.instruction_sets()},
     "triton-interpreted": ("triton", "cpu", None),
     "triton-gpu": ("triton", "cuda", None),
+    "cuda-gpu": ("cuda", "cuda", None),
+    "cuda-emulated-upwards": ("cuda", "cpu", None),
+    "cuda-emulated-downwards": ("cuda", "cpu", None),
 }
+
+
+def pytest_collection_modifyitems(config, items):
+    """The emulator takes the place of the CUDA library, so its tests have a run of their own."""
+    others = [item for item in items if ("emulated" in item.nodeid) != emulated_gpu.IS_LOADED]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if ("emulated" in item.nodeid) == emulated_gpu.IS_LOADED]
 
 
 @pytest.fixture(autouse=True)
@@ -63,8 +75,16 @@ def device(request):
         pytest.skip("needs a GPU")
     if request.param == "triton-interpreted" and (HAS_GPU or not HAS_TRITON):
         pytest.skip("needs Triton, and no GPU")
-    if request.param == "triton-interpreted" and request.node.get_closest_marker("heavy"):
-        pytest.skip("too slow for Triton's interpreter")
+    if request.param == "cuda-gpu" and cuda_library.absence():
+        pytest.skip(cuda_library.absence())
+    if (
+        backend in ("triton", "cuda")
+        and device == "cpu"
+        and request.node.get_closest_marker("heavy")
+    ):
+        pytest.skip("too slow without a GPU")
+    if "emulated" in request.param:
+        emulated_gpu.run_threads(downwards=request.param.endswith("downwards"))
     with ExitStack() as stack:
         stack.enter_context(ff.backend(backend))
         if instruction_set is not None:

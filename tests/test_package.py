@@ -8,10 +8,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import fusedformer as ff
 from fusedformer import backends
+from fusedformer.backends import cuda_library
 from fusedformer.backends.cpu import extension
 from fusedformer.cli.app import app
 
@@ -25,6 +27,15 @@ def python(code, **environment):
 def test_import_loads_neither_triton_nor_transformers():
     code = "import sys, fusedformer; print({'triton', 'transformers'} & set(sys.modules))"
     assert python(code).stdout == "set()\n"
+
+
+@pytest.mark.skipif(bool(cuda_library.absence()), reason="needs the CUDA library")
+def test_the_cuda_library_loads_and_refuses_cpu_tensors():
+    assert "sm_" in cuda_library.description()
+    with pytest.raises(NotImplementedError, match="softmax_direct_cuda"):
+        backends.kernels("cuda").softmax_direct(torch.ones(2), None, 1.0)
+    with pytest.raises(RuntimeError, match="'cuda' cannot serve torch"), ff.backend("cuda"):
+        ff.softmax(torch.ones(2))
 
 
 def test_a_missing_extension_is_an_error():
@@ -47,8 +58,14 @@ def test_the_environment_sets_the_backend_and_the_instruction_set():
     )
 
 
-def test_forcing_what_is_not_here_raises():
-    with pytest.raises(RuntimeError, match="no 'cuda' kernels"), ff.backend("cuda"):
+def test_forcing_what_is_not_here_raises(monkeypatch):
+    monkeypatch.setattr(cuda_library, "path", None)
+    monkeypatch.setattr(extension, "cuda_obstacle", "no working nvcc was found")
+    assert "not built, because no working nvcc" in CliRunner().invoke(app, ["info"]).output
+    with (
+        pytest.raises(RuntimeError, match="no 'cuda' backend: not built, because no"),
+        ff.backend("cuda"),
+    ):
         pass
     with (
         pytest.raises(ValueError, match=r"'mmx' is not available here; choose from .*baseline"),
@@ -80,8 +97,8 @@ def test_info():
 
 
 def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch):
-    monkeypatch.setitem(backends.TABLE, "cpu", ("cpu",))
-    monkeypatch.setitem(backends.TABLE, "cuda", ())
+    monkeypatch.setattr(backends, "ON_CPU", ("cpu",))
+    monkeypatch.setattr(backends, "_ask_gpu", lambda *_: ())
     result = CliRunner().invoke(app, ["check"])
     assert (result.exit_code, result.output.splitlines()[-1]) == (0, "All checks passed")
     monkeypatch.setattr(backends.cpu, "softmax_backward", lambda *args: args[3].fill_(float("nan")))

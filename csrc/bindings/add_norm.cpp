@@ -1,5 +1,4 @@
-#include "bindings/arguments.h"
-#include "cpu/instruction_set.h"
+#include "bindings/backend.h"
 
 namespace ff::bindings {
 namespace {
@@ -7,9 +6,10 @@ namespace {
 void add_norm_forward(Tensor x, OptionalTensor residual, OptionalTensor weight, OptionalTensor bias,
                       OptionalTensor seed, Tensor out, OptionalTensor sum, double eps,
                       bool centered, double dropout_p) {
-  const cpu::Matrix input = FF_INPUT(x).matrix();
+  Backend backend(x);
+  const Matrix input = FF_INPUT(x).matrix();
   const Index rows = input.rows, cols = input.cols;
-  cpu::kernels().add_norm_forward({
+  backend.run(AddNormForward{
       .x = input,
       .residual = FF_INPUT(residual).matrix(rows, cols),
       .weight = FF_INPUT(weight).vector(cols),
@@ -26,9 +26,10 @@ void add_norm_backward(Tensor grad_out, OptionalTensor grad_sum, Tensor sum, Opt
                        OptionalTensor seed, OptionalTensor grad_x, OptionalTensor grad_residual,
                        OptionalTensor grad_weight, OptionalTensor grad_bias, double eps,
                        bool centered, double dropout_p) {
-  const cpu::Matrix input = FF_INPUT(sum).matrix();
+  Backend backend(grad_out);
+  const Matrix input = FF_INPUT(sum).matrix();
   const Index rows = input.rows, cols = input.cols;
-  cpu::kernels().add_norm_backward({
+  backend.run(AddNormBackward{
       .grad_out = FF_INPUT(grad_out).matrix(rows, cols),
       .grad_sum = FF_INPUT(grad_sum).matrix(rows, cols),
       .sum = input,
@@ -46,19 +47,13 @@ void add_norm_backward(Tensor grad_out, OptionalTensor grad_sum, Tensor sum, Opt
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
-  m.def(
-      "add_norm_forward_cpu(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? "
-      "seed, "
-      "Tensor(a!) out, Tensor(b!)? sum, float eps, bool centered, float dropout_p) -> ()");
-  m.def(
-      "add_norm_backward_cpu(Tensor grad_out, Tensor? grad_sum, Tensor sum, Tensor? weight, "
-      "Tensor? seed, Tensor(a!)? grad_x, Tensor(b!)? grad_residual, Tensor(c!)? grad_weight, "
-      "Tensor(d!)? grad_bias, float eps, bool centered, float dropout_p) -> ()");
+  m.def(FF_OP(add_norm_forward) "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? seed, Tensor(a!) out, Tensor(b!)? sum, float eps, bool centered, float dropout_p) -> ()");
+  m.def(FF_OP(add_norm_backward) "(Tensor grad_out, Tensor? grad_sum, Tensor sum, Tensor? weight, Tensor? seed, Tensor(a!)? grad_x, Tensor(b!)? grad_residual, Tensor(c!)? grad_weight, Tensor(d!)? grad_bias, float eps, bool centered, float dropout_p) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fusedformer, CPU, m) {
-  m.impl("add_norm_forward_cpu", TORCH_BOX(&add_norm_forward));
-  m.impl("add_norm_backward_cpu", TORCH_BOX(&add_norm_backward));
+FF_IMPLEMENTATIONS(m) {
+  m.impl(FF_OP(add_norm_forward), TORCH_BOX(&add_norm_forward));
+  m.impl(FF_OP(add_norm_backward), TORCH_BOX(&add_norm_backward));
 }
 
 }  // namespace ff::bindings

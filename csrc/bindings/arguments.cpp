@@ -2,21 +2,21 @@
 
 #include <stdexcept>
 
-#include "cpu/memory.h"
+#include "bindings/backend.h"
 
 namespace ff::bindings {
 namespace {
 
 using torch::headeronly::ScalarType;
 
-cpu::Dtype dtype_of(const char* name, const Tensor& tensor, bool allows_bool) {
+Dtype dtype_of(const char* name, const Tensor& tensor, bool allows_bool) {
   const ScalarType type = tensor.scalar_type();
-  if (type == ScalarType::Float) return cpu::Dtype::kFloat32;
-  if (type == ScalarType::BFloat16) return cpu::Dtype::kBFloat16;
-  if (type == ScalarType::Half) return cpu::Dtype::kFloat16;
+  if (type == ScalarType::Float) return Dtype::kFloat32;
+  if (type == ScalarType::BFloat16) return Dtype::kBFloat16;
+  if (type == ScalarType::Half) return Dtype::kFloat16;
   require(allows_bool && type == ScalarType::Bool, name,
           "has a dtype that the kernels do not take");
-  return cpu::Dtype::kBool;
+  return Dtype::kBool;
 }
 
 std::string describe(const Index* sizes, Index rank) {
@@ -33,6 +33,7 @@ void reject(const char* name, const std::string& problem) {
 
 Argument::Argument(const char* name, const Tensor* tensor, Use use) : name_(name), use_(use) {
   if (!tensor) return;
+  Backend::require_device(name, *tensor);
   dtype_ = dtype_of(name, *tensor, use == kMask);
   const auto sizes = tensor->sizes();
   rank_ = sizes.size();
@@ -44,15 +45,15 @@ Argument::Argument(const char* name, const Tensor* tensor, Use use) : name_(name
     Index span = 1;
     for (Index i = 0; i < rank_; ++i) span += (sizes_[i] - 1) * strides_[i];
     require(elements == 0 || span >= elements, name, "overlaps itself");
-    cpu::prepare_output(data_, elements * size_of(dtype_));
+    Backend::prepare_output(data_, elements * size_of(dtype_));
   } else {
     data_ = static_cast<char*>(const_cast<void*>(tensor->const_data_ptr()));
   }
   require(data_ || elements == 0, name, "has no storage");
 }
 
-cpu::Matrix Argument::matrix() const {
-  if (dtype_ == cpu::Dtype::kAbsent) return {};
+Matrix Argument::matrix() const {
+  if (dtype_ == Dtype::kAbsent) return {};
   require(rank_ > 0, name_, "has no dimensions");
   const Index cols = sizes_[rank_ - 1];
   Index rows = 1, row_stride = 0;
@@ -67,14 +68,14 @@ cpu::Matrix Argument::matrix() const {
   return {data_, dtype_, rows, cols, row_stride, cols > 1 ? strides_[rank_ - 1] : 1};
 }
 
-cpu::Matrix Argument::matrix(Index rows, Index cols) const {
-  const cpu::Matrix result = matrix();
+Matrix Argument::matrix(Index rows, Index cols) const {
+  const Matrix result = matrix();
   if (result && (result.rows != rows || result.cols != cols)) reject_shape({rows, cols});
   return result;
 }
 
-cpu::MatrixGrid Argument::grid(bool packed) const {
-  if (dtype_ == cpu::Dtype::kAbsent) return {};
+MatrixGrid Argument::grid(bool packed) const {
+  if (dtype_ == Dtype::kAbsent) return {};
   require(packed ? rank_ == 3 : rank_ <= 4, name_, "has the wrong number of dimensions");
   Index sizes[4] = {1, 1, 1, 1}, strides[4] = {};
   for (Index i = 0; i < rank_; ++i) {
@@ -82,13 +83,12 @@ cpu::MatrixGrid Argument::grid(bool packed) const {
     strides[4 - rank_ + i] = sizes_[i] == 1 ? 0 : strides_[i];
   }
   const int heads = packed ? 2 : 1, rows = packed ? 1 : 2;
-  const cpu::Matrix first{data_, dtype_, sizes[rows], sizes[3], strides[rows], strides[3]};
+  const Matrix first{data_, dtype_, sizes[rows], sizes[3], strides[rows], strides[3]};
   return {first, sizes[0], sizes[heads], strides[0], strides[heads]};
 }
 
-cpu::MatrixGrid Argument::grid(Index samples, Index heads, Index rows, Index cols,
-                               bool packed) const {
-  cpu::MatrixGrid result = grid(packed);
+MatrixGrid Argument::grid(Index samples, Index heads, Index rows, Index cols, bool packed) const {
+  MatrixGrid result = grid(packed);
   if (!result) return result;
   const auto fit = [&](Index& size, Index wanted) {
     if (size != wanted && (size != 1 || use_ == kOutput))
@@ -107,31 +107,50 @@ void Argument::reject_shape(std::initializer_list<Index> expected) const {
                     describe(expected.begin(), expected.size()));
 }
 
-cpu::Dropout dropout_from(const OptionalTensor& seed, double probability) {
+OptionalTensor try_allocate(const Tensor& like, int32_t dtype, Index rank, const Index* sizes,
+                            const Index* strides) {
+  int32_t device;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device));
+  AtenTensorHandle result;
+  const AOTITorchError error = aoti_torch_empty_strided(rank, sizes, strides, dtype, device,
+                                                        like.get_device_index(), &result);
+  return error == AOTI_TORCH_SUCCESS ? OptionalTensor(Tensor(result)) : std::nullopt;
+}
+
+Dropout dropout_from(const OptionalTensor& seed, double probability) {
   require(probability >= 0 && probability <= 1, "dropout_p", "must be between 0 and 1");
   if (probability == 0) return {};
   require(seed && seed->scalar_type() == ScalarType::Long && seed->numel() == 1, "seed",
           "must be one int64");
-  return {*static_cast<const std::uint64_t*>(seed->const_data_ptr()), probability};
+  Backend::require_device("seed", *seed);
+  return {static_cast<const std::uint64_t*>(seed->const_data_ptr()),
+          static_cast<int>(probability * (1 << 24)),
+          probability < 1 ? static_cast<float>(1 / (1 - probability)) : 0.f};
 }
 
-cpu::Activation activation_from(int64_t code) {
-  require(code >= 0 && code <= static_cast<int>(cpu::Activation::kSigmoid), "activation",
-          "is unknown");
-  return static_cast<cpu::Activation>(code);
+Activation activation_from(int64_t code) {
+  require(code >= 0 && code <= static_cast<int>(Activation::kSigmoid), "activation", "is unknown");
+  return static_cast<Activation>(code);
+}
+
+Offsets offsets_in(const char* name, const Tensor& offsets) {
+  const ScalarType type = offsets.scalar_type();
+  require(type == ScalarType::Int || type == ScalarType::Long, name, "must be int32 or int64");
+  require(offsets.dim() == 1 && offsets.numel() > 0, name, "must be a vector, and not empty");
+  Backend::require_device(name, offsets);
+  Offsets view;
+  view.data = offsets.const_data_ptr();
+  view.stride = offsets.stride(0);
+  view.is_int64 = type == ScalarType::Long;
+  return view;
 }
 
 std::vector<Index> offsets_from(const char* name, const Tensor& offsets, Index tokens,
                                 Index longest) {
-  const ScalarType type = offsets.scalar_type();
-  require(type == ScalarType::Int || type == ScalarType::Long, name, "must be int32 or int64");
-  require(offsets.dim() == 1 && offsets.numel() > 0, name, "must be a vector, and not empty");
+  const Offsets given = offsets_in(name, offsets);
   std::vector<Index> values(offsets.numel());
-  const void* data = offsets.const_data_ptr();
-  const Index stride = offsets.stride(0);
   for (Index i = 0; i < std::ssize(values); ++i) {
-    values[i] = type == ScalarType::Int ? static_cast<const int32_t*>(data)[i * stride]
-                                        : static_cast<const int64_t*>(data)[i * stride];
+    values[i] = given[i];
     const bool valid = i == 0 ? values[0] == 0
                               : values[i] >= values[i - 1] && values[i] - values[i - 1] <= longest;
     if (!valid) {

@@ -9,11 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "common/arguments.h"
 
 namespace ff::bindings {
 
-using cpu::Index;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
@@ -32,17 +31,16 @@ class Argument {
   Argument(const char* name, const Tensor* tensor, Use use);
 
   // All leading dimensions as rows, which must be evenly spaced.
-  cpu::Matrix matrix() const;
-  cpu::Matrix matrix(Index rows, Index cols) const;
+  Matrix matrix() const;
+  Matrix matrix(Index rows, Index cols) const;
   // One row, whose row stride is 0.
-  cpu::Matrix vector(Index cols) const { return matrix(1, cols); }
+  Matrix vector(Index cols) const { return matrix(1, cols); }
 
   // Up to four dimensions; or (tokens, heads, width), as one sample, if `packed`.
-  cpu::MatrixGrid grid(bool packed = false) const;
+  MatrixGrid grid(bool packed = false) const;
   // The same, of a given shape, to which an input may broadcast.
-  cpu::MatrixGrid grid(Index samples, Index heads, Index rows, Index cols,
-                       bool packed = false) const;
-  cpu::MatrixGrid grid_like(const cpu::MatrixGrid& other, bool packed = false) const {
+  MatrixGrid grid(Index samples, Index heads, Index rows, Index cols, bool packed = false) const;
+  MatrixGrid grid_like(const MatrixGrid& other, bool packed = false) const {
     return grid(other.samples, other.heads, other.first.rows, other.first.cols, packed);
   }
 
@@ -52,7 +50,7 @@ class Argument {
   const char* name_;
   Use use_;
   char* data_ = nullptr;
-  cpu::Dtype dtype_ = cpu::Dtype::kAbsent;
+  Dtype dtype_ = Dtype::kAbsent;
   Index rank_ = 0;
   const Index *sizes_ = nullptr, *strides_ = nullptr;
 };
@@ -66,10 +64,16 @@ inline const Tensor* pointer_to(const OptionalTensor& tensor) {
 #define FF_MASK(tensor) Argument(#tensor, pointer_to(tensor), Argument::kMask)
 #define FF_OUTPUT(tensor) Argument(#tensor, pointer_to(tensor), Argument::kOutput)
 
-cpu::Dropout dropout_from(const OptionalTensor& seed, double probability);
-cpu::Activation activation_from(int64_t code);
+// On the device of `like`, or nothing if there is no memory.
+OptionalTensor try_allocate(const Tensor& like, int32_t dtype, Index rank, const Index* sizes,
+                            const Index* strides);
 
-// A checked copy of cumulative sequence lengths over `tokens` tokens.
+Dropout dropout_from(const OptionalTensor& seed, double probability);
+Activation activation_from(int64_t code);
+
+// Cumulative sequence lengths, whose values are not looked at.
+Offsets offsets_in(const char* name, const Tensor& offsets);
+// A checked copy of such lengths, on the host, over `tokens` tokens.
 std::vector<Index> offsets_from(const char* name, const Tensor& offsets, Index tokens,
                                 Index longest);
 

@@ -1,5 +1,4 @@
-#include "bindings/arguments.h"
-#include "cpu/instruction_set.h"
+#include "bindings/backend.h"
 
 namespace ff::bindings {
 namespace {
@@ -7,11 +6,12 @@ namespace {
 // What forward and backward both take. `bias` is the mask, or for packed input the relative bias.
 class Inputs {
  public:
-  Inputs(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& bias,
-         const OptionalTensor& cu_seq_q, const OptionalTensor& cu_seq_k, Index max_q, Index max_k)
+  Inputs(Backend& backend, const Tensor& query, const Tensor& key, const Tensor& value,
+         const OptionalTensor& bias, const OptionalTensor& cu_seq_q, const OptionalTensor& cu_seq_k,
+         Index max_q, Index max_k)
       : packed(cu_seq_q.has_value()) {
     args.query = FF_INPUT(query).grid(packed);
-    const cpu::MatrixGrid keys = FF_INPUT(key).grid(packed), values = FF_INPUT(value).grid(packed);
+    const MatrixGrid keys = FF_INPUT(key).grid(packed), values = FF_INPUT(value).grid(packed);
     const Index samples = args.query.samples, heads = args.query.heads;
     const Index query_rows = args.query.first.rows, key_rows = keys.first.rows;
     for (const Index shared : {keys.heads, values.heads}) {
@@ -30,61 +30,58 @@ class Inputs {
     require(cu_seq_k && cu_seq_k->numel() == cu_seq_q->numel(), "cu_seq_k",
             "must be as long as cu_seq_q");
     require(max_q >= 0 && max_k >= 0, "max_q and max_k", "must not be negative");
-    query_offsets_ = offsets_from("cu_seq_q", *cu_seq_q, query_rows, max_q);
-    key_offsets_ = offsets_from("cu_seq_k", *cu_seq_k, key_rows, max_k);
-    args.relative_bias = FF_INPUT(bias).matrix(heads, cpu::max(0, max_q + max_k - 1));
-    args.query_offsets = query_offsets_.data();
-    args.key_offsets = key_offsets_.data();
-    args.sequences = std::ssize(query_offsets_) - 1;
+    args.query_offsets = backend.offsets("cu_seq_q", *cu_seq_q, query_rows, max_q);
+    args.key_offsets = backend.offsets("cu_seq_k", *cu_seq_k, key_rows, max_k);
+    args.relative_bias = FF_INPUT(bias).matrix(heads, max(0, max_q + max_k - 1));
+    args.sequences = cu_seq_q->numel() - 1;
     args.max_queries = max_q;
-    args.max_keys = cpu::min(max_k, key_rows);
+    args.max_keys = min(max_k, key_rows);
   }
 
-  cpu::MatrixGrid per_query(const Argument& tensor, Index cols) const {
+  MatrixGrid per_query(const Argument& tensor, Index cols) const {
     return tensor.grid(args.query.samples, args.query.heads, args.query.first.rows, cols, packed);
   }
-  cpu::MatrixGrid per_key(const Argument& tensor, Index cols) const {
-    return tensor.grid(args.query.samples, args.query.heads, args.key.first.rows, cols, packed);
+  MatrixGrid per_key(const Argument& tensor, Index cols) const {
+    const Index heads = kOnGpu ? args.key.heads : args.query.heads;
+    return tensor.grid(args.query.samples, heads, args.key.first.rows, cols, packed);
   }
 
   void complete(const Argument& out, const Argument& stats, double scale, bool is_causal,
-                cpu::Dropout dropout) {
+                Dropout dropout) {
     args.out = per_query(out, args.value.first.cols);
     args.stats = per_query(stats, 2);
-    require(!args.stats || args.stats.first.dtype == cpu::Dtype::kFloat32, "stats",
-            "must be float32");
+    require(!args.stats || args.stats.first.dtype == Dtype::kFloat32, "stats", "must be float32");
     args.scale = static_cast<float>(scale);
     args.is_causal = is_causal;
     args.dropout = dropout;
   }
 
-  cpu::MatrixGrid bias_gradient(const Argument& tensor) const {
-    const cpu::MatrixGrid grid = tensor.grid();
+  MatrixGrid bias_gradient(const Argument& tensor) const {
+    const MatrixGrid grid = tensor.grid();
     if (!grid) return grid;
-    const cpu::Matrix &sums = grid.first, &like = packed ? args.relative_bias : args.mask.first;
+    const Matrix &sums = grid.first, &like = packed ? args.relative_bias : args.mask.first;
     const bool fits = packed ? sums.rows == 1 && sums.cols == like.cols
                              : (sums.rows == 1 || sums.rows == like.rows) &&
                                    (sums.cols == 1 || sums.cols == like.cols);
-    require(like && fits && sums.dtype == cpu::Dtype::kFloat32 && sums.col_stride <= 1, "grad_bias",
-            "must be contiguous float32 matrices of the bias's shape");
+    require(like && fits && sums.col_stride <= 1, "grad_bias",
+            "must be contiguous matrices of the bias's shape");
+    require(kOnGpu || sums.dtype == Dtype::kFloat32, "grad_bias", "must be float32");
     return grid;
   }
 
   const bool packed;
-  cpu::Attention args{};
-
- private:
-  std::vector<Index> query_offsets_, key_offsets_;
+  Attention args{};
 };
 
 void attention_forward(Tensor query, Tensor key, Tensor value, OptionalTensor bias,
                        OptionalTensor cu_seq_q, OptionalTensor cu_seq_k, OptionalTensor seed,
                        Tensor out, OptionalTensor stats, int64_t max_q, int64_t max_k, double scale,
                        bool is_causal, double dropout_p) {
-  Inputs inputs(query, key, value, bias, cu_seq_q, cu_seq_k, max_q, max_k);
+  Backend backend(query);
+  Inputs inputs(backend, query, key, value, bias, cu_seq_q, cu_seq_k, max_q, max_k);
   inputs.complete(FF_OUTPUT(out), FF_OUTPUT(stats), scale, is_causal,
                   dropout_from(seed, dropout_p));
-  cpu::kernels().attention_forward(inputs.args);
+  backend.run(inputs.args);
 }
 
 void attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
@@ -93,10 +90,11 @@ void attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
                         OptionalTensor grad_key, OptionalTensor grad_value,
                         OptionalTensor grad_bias, int64_t max_q, int64_t max_k, double scale,
                         bool is_causal, double dropout_p) {
-  Inputs inputs(query, key, value, bias, cu_seq_q, cu_seq_k, max_q, max_k);
+  Backend backend(query);
+  Inputs inputs(backend, query, key, value, bias, cu_seq_q, cu_seq_k, max_q, max_k);
   inputs.complete(FF_INPUT(out), FF_INPUT(stats), scale, is_causal, dropout_from(seed, dropout_p));
   const Index key_width = inputs.args.key.first.cols, value_width = inputs.args.value.first.cols;
-  cpu::kernels().attention_backward({
+  backend.run(AttentionBackward{
       .forward = inputs.args,
       .grad_out = inputs.per_query(FF_INPUT(grad_out), value_width),
       .grad_query = inputs.per_query(FF_OUTPUT(grad_query), key_width),
@@ -109,23 +107,13 @@ void attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
-  m.def(
-      "attention_forward_cpu(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? "
-      "cu_seq_q, "
-      "Tensor? cu_seq_k, Tensor? seed, Tensor(a!) out, Tensor(b!)? stats, int max_q, int max_k, "
-      "float scale, bool is_causal, float dropout_p) -> ()");
-  m.def(
-      "attention_backward_cpu(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor? "
-      "bias, "
-      "Tensor? cu_seq_q, Tensor? cu_seq_k, Tensor? seed, Tensor out, Tensor stats, "
-      "Tensor(a!)? grad_query, Tensor(b!)? grad_key, Tensor(c!)? grad_value, Tensor(d!)? "
-      "grad_bias, "
-      "int max_q, int max_k, float scale, bool is_causal, float dropout_p) -> ()");
+  m.def(FF_OP(attention_forward) "(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? cu_seq_q, Tensor? cu_seq_k, Tensor? seed, Tensor(a!) out, Tensor(b!)? stats, int max_q, int max_k, float scale, bool is_causal, float dropout_p) -> ()");
+  m.def(FF_OP(attention_backward) "(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? cu_seq_q, Tensor? cu_seq_k, Tensor? seed, Tensor out, Tensor stats, Tensor(a!)? grad_query, Tensor(b!)? grad_key, Tensor(c!)? grad_value, Tensor(d!)? grad_bias, int max_q, int max_k, float scale, bool is_causal, float dropout_p) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fusedformer, CPU, m) {
-  m.impl("attention_forward_cpu", TORCH_BOX(&attention_forward));
-  m.impl("attention_backward_cpu", TORCH_BOX(&attention_backward));
+FF_IMPLEMENTATIONS(m) {
+  m.impl(FF_OP(attention_forward), TORCH_BOX(&attention_forward));
+  m.impl(FF_OP(attention_backward), TORCH_BOX(&attention_backward));
 }
 
 }  // namespace ff::bindings

@@ -4,8 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "bindings/arguments.h"
-#include "cpu/instruction_set.h"
+#include "bindings/backend.h"
 
 namespace ff::bindings {
 namespace {
@@ -13,7 +12,7 @@ namespace {
 using torch::headeronly::ScalarType;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
-// Larger results gain nothing, and are allocated in Python, where running out of memory reads well.
+// Larger results gain nothing. They go to Python, as does a call that finds no memory here.
 constexpr double kMostElements = 1 << 22;
 
 bool is_small(const Tensor& x, double growth = 1) {
@@ -36,7 +35,7 @@ bool broadcasts(const OptionalTensor& mask, const Tensor& x, Sizes scores) {
 }
 
 // Of x's dtype and shape, but `width` wide. Dense, with dimensions in the order of x's if `like_x`.
-Tensor allocate(const Tensor& x, Index width, bool like_x = false) {
+OptionalTensor allocate(const Tensor& x, Index width, bool like_x = false) {
   const Index rank = x.dim();
   std::vector<Index> layout(3 * rank);
   Index *sizes = layout.data(), *strides = sizes + rank, *order = strides + rank;
@@ -50,24 +49,23 @@ Tensor allocate(const Tensor& x, Index width, bool like_x = false) {
   }
   for (Index i = 0, stride = 1; i < rank; stride *= sizes[order[i++]]) strides[order[i]] = stride;
   int32_t dtype;
-  AtenTensorHandle result;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(x.get(), &dtype));
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(rank, sizes, strides, dtype,
-                                                  aoti_torch_device_type_cpu(), 0, &result));
-  return Tensor(result);
+  return try_allocate(x, dtype, rank, sizes, strides);
 }
 
 OptionalTensor softmax(Tensor scores, OptionalTensor mask, double scale) {
   if (!is_small(scores) || scores.dim() > 4 || !broadcasts(mask, scores, scores.sizes())) return {};
-  Tensor out = allocate(scores, scores.sizes().back());
-  const cpu::MatrixGrid shape = FF_INPUT(scores).grid();
-  cpu::kernels().softmax_forward({shape,
-                                  FF_MASK(mask).grid_like(shape),
-                                  FF_OUTPUT(out).grid(),
-                                  {},
-                                  static_cast<float>(scale),
-                                  false,
-                                  {}});
+  const OptionalTensor out = allocate(scores, scores.sizes().back());
+  if (!out) return {};
+  Backend backend(scores);
+  const MatrixGrid shape = FF_INPUT(scores).grid();
+  backend.run(SoftmaxForward{shape,
+                             FF_MASK(mask).grid_like(shape),
+                             FF_OUTPUT(out).grid(),
+                             {},
+                             static_cast<float>(scale),
+                             false,
+                             {}});
   return out;
 }
 
@@ -79,16 +77,18 @@ OptionalTensor add_norm(Tensor x, OptionalTensor residual, OptionalTensor weight
       !matches(pointer_to(weight), x, {width}) || !matches(pointer_to(bias), x, {width})) {
     return {};
   }
-  Tensor out = allocate(x, width);
-  cpu::kernels().add_norm_forward({FF_INPUT(x).matrix(),
-                                   FF_INPUT(residual).matrix(),
-                                   FF_INPUT(weight).matrix(),
-                                   FF_INPUT(bias).matrix(),
-                                   FF_OUTPUT(out).matrix(),
-                                   {},
-                                   static_cast<float>(eps),
-                                   centered,
-                                   {}});
+  const OptionalTensor out = allocate(x, width);
+  if (!out) return {};
+  Backend backend(x);
+  backend.run(AddNormForward{FF_INPUT(x).matrix(),
+                             FF_INPUT(residual).matrix(),
+                             FF_INPUT(weight).matrix(),
+                             FF_INPUT(bias).matrix(),
+                             FF_OUTPUT(out).matrix(),
+                             {},
+                             static_cast<float>(eps),
+                             centered,
+                             {}});
   return out;
 }
 
@@ -99,12 +99,14 @@ OptionalTensor linear(Tensor x, Tensor weight, OptionalTensor bias, int64_t acti
       !matches(&weight, x, {outputs, inputs}) || !matches(pointer_to(bias), x, {outputs})) {
     return {};
   }
-  Tensor out = allocate(x, outputs);
-  const cpu::Projection projection{FF_INPUT(weight).matrix(),
-                                   {.out = FF_OUTPUT(out).matrix(),
-                                    .bias = FF_INPUT(bias).matrix(),
-                                    .activation = activation_from(activation)}};
-  cpu::kernels().linear({FF_INPUT(x).matrix(), &projection, 1});
+  const OptionalTensor out = allocate(x, outputs);
+  if (!out) return {};
+  Backend backend(x);
+  const Projection projection{FF_INPUT(weight).matrix(),
+                              {.out = FF_OUTPUT(out).matrix(),
+                               .bias = FF_INPUT(bias).matrix(),
+                               .activation = activation_from(activation)}};
+  backend.run(Linear{FF_INPUT(x).matrix(), &projection, 1});
   return out;
 }
 
@@ -113,12 +115,14 @@ OptionalTensor attention(Tensor query, Tensor key, Tensor value, OptionalTensor 
   if (!is_small(query) || query.dim() != 4 || key.dim() != 4) return {};
   const Sizes q = query.sizes();
   const Index keys = key.size(2), key_sizes[] = {q[0], q[1], keys, q[3]};
-  if (!matches(&key, query, key_sizes) || !matches(&value, query, key_sizes) ||
-      !broadcasts(mask, query, {q[0], q[1], q[2], keys})) {
+  if (q[3] > Backend::kWidestHead || !matches(&key, query, key_sizes) ||
+      !matches(&value, query, key_sizes) || !broadcasts(mask, query, {q[0], q[1], q[2], keys})) {
     return {};
   }
-  Tensor out = allocate(query, q[3], true);
-  cpu::Attention args{};
+  const OptionalTensor out = allocate(query, q[3], true);
+  if (!out) return {};
+  Backend backend(query);
+  Attention args{};
   args.query = FF_INPUT(query).grid();
   args.key = FF_INPUT(key).grid();
   args.value = FF_INPUT(value).grid();
@@ -129,28 +133,24 @@ OptionalTensor attention(Tensor query, Tensor key, Tensor value, OptionalTensor 
   args.max_keys = keys;
   args.scale = static_cast<float>(scale.value_or(1 / std::sqrt(q[3])));
   args.is_causal = is_causal;
-  cpu::kernels().attention_forward(args);
+  backend.run(args);
   return out;
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
-  m.def("softmax_direct_cpu(Tensor scores, Tensor? mask, float scale) -> Tensor?");
-  m.def(
-      "add_norm_direct_cpu(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, "
-      "bool centered) -> Tensor?");
-  m.def("linear_direct_cpu(Tensor x, Tensor weight, Tensor? bias, int activation) -> Tensor?");
-  m.def(
-      "attention_direct_cpu(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, "
-      "bool is_causal) -> Tensor?");
+  m.def(FF_OP(softmax_direct) "(Tensor scores, Tensor? mask, float scale) -> Tensor?");
+  m.def(FF_OP(add_norm_direct) "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered) -> Tensor?");
+  m.def(FF_OP(linear_direct) "(Tensor x, Tensor weight, Tensor? bias, int activation) -> Tensor?");
+  m.def(FF_OP(attention_direct) "(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, bool is_causal) -> Tensor?");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fusedformer, CPU, m) {
-  m.impl("softmax_direct_cpu", TORCH_BOX(&softmax));
-  m.impl("add_norm_direct_cpu", TORCH_BOX(&add_norm));
-  m.impl("linear_direct_cpu", TORCH_BOX(&linear));
-  m.impl("attention_direct_cpu", TORCH_BOX(&attention));
+FF_IMPLEMENTATIONS(m) {
+  m.impl(FF_OP(softmax_direct), TORCH_BOX(&softmax));
+  m.impl(FF_OP(add_norm_direct), TORCH_BOX(&add_norm));
+  m.impl(FF_OP(linear_direct), TORCH_BOX(&linear));
+  m.impl(FF_OP(attention_direct), TORCH_BOX(&attention));
 }
 
 }  // namespace ff::bindings

@@ -4,7 +4,7 @@
 namespace ff::bindings {
 namespace {
 
-cpu::Dense dense(const cpu::Matrix& weight, const Argument& bias) {
+cpu::Dense dense(const Matrix& weight, const Argument& bias) {
   return {weight, bias.vector(weight.rows)};
 }
 
@@ -57,7 +57,7 @@ void encoder_layer(Tensor x, Tensor wq, OptionalTensor bq, OptionalTensor wk, Op
     args.sequences = std::ssize(offsets) - 1;
     args.length = 0;
     for (Index i = 0; i < args.sequences; ++i)
-      args.length = cpu::max(args.length, offsets[i + 1] - offsets[i]);
+      args.length = max(args.length, offsets[i + 1] - offsets[i]);
   } else {
     args.mask = FF_MASK(mask).grid(args.sequences, inner / head_size, args.length, args.length);
   }

@@ -1,12 +1,11 @@
-#include "bindings/arguments.h"
-#include "cpu/instruction_set.h"
+#include "bindings/backend.h"
 
 namespace ff::bindings {
 namespace {
 
-cpu::Projection project(const cpu::Matrix& x, const Tensor& weight, const OptionalTensor& bias,
-                        const Tensor& out) {
-  const cpu::Matrix weights = FF_INPUT(weight).matrix();
+Projection project(const Matrix& x, const Tensor& weight, const OptionalTensor& bias,
+                   const Tensor& out) {
+  const Matrix weights = FF_INPUT(weight).matrix();
   require(weights.cols == x.cols, "weight", "does not match the width of x");
   return {weights,
           {.out = FF_OUTPUT(out).matrix(x.rows, weights.rows),
@@ -14,72 +13,48 @@ cpu::Projection project(const cpu::Matrix& x, const Tensor& weight, const Option
 }
 
 void linear(Tensor x, Tensor weight, OptionalTensor bias, Tensor out, OptionalTensor pre_activation,
-            int64_t activation) {
-  const cpu::Matrix input = FF_INPUT(x).matrix();
-  cpu::Projection projection = project(input, weight, bias, out);
+            int64_t activation, OptionalTensor gate, OptionalTensor seed, double dropout_p) {
+  Backend backend(x);
+  const Matrix input = FF_INPUT(x).matrix();
+  Projection projection = project(input, weight, bias, out);
   projection.epilogue.pre_activation =
       FF_OUTPUT(pre_activation).matrix(input.rows, projection.weight.rows);
   projection.epilogue.activation = activation_from(activation);
-  cpu::kernels().linear({input, &projection, 1});
+  projection.epilogue.gate = FF_INPUT(gate).matrix(input.rows, projection.weight.rows);
+  projection.epilogue.dropout = dropout_from(seed, dropout_p);
+  backend.run(Linear{input, &projection, 1});
 }
 
 void qkv(Tensor x, Tensor wq, OptionalTensor bq, Tensor wk, OptionalTensor bk, Tensor wv,
          OptionalTensor bv, Tensor query, Tensor key, Tensor value) {
-  const cpu::Matrix input = FF_INPUT(x).matrix();
-  const cpu::Projection projections[] = {project(input, wq, bq, query), project(input, wk, bk, key),
-                                         project(input, wv, bv, value)};
-  cpu::kernels().linear({input, projections, 3});
-}
-
-void matmul(Tensor a, Tensor b, Tensor out, bool accumulate) {
-  const cpu::Matrix left = FF_INPUT(a).matrix(), right = FF_INPUT(b).matrix();
-  require(right.rows == left.cols, "b", "does not match the width of a");
-  const cpu::Matrix result = FF_OUTPUT(out).matrix(left.rows, right.cols);
-  const cpu::Projection projection{
-      right.transposed(), {.out = result, .residual = accumulate ? result : cpu::Matrix{}}};
-  cpu::kernels().linear({left, &projection, 1});
-}
-
-void feed_forward(Tensor x, Tensor w1, OptionalTensor b1, Tensor w2, OptionalTensor b2,
-                  OptionalTensor up, OptionalTensor seed, Tensor out, OptionalTensor pre_activation,
-                  OptionalTensor gate, int64_t activation, double dropout_p) {
-  const cpu::Matrix input = FF_INPUT(x).matrix();
-  const Index rows = input.rows, hidden = FF_INPUT(w1).matrix().rows,
-              cols = FF_INPUT(w2).matrix().rows;
-  cpu::kernels().feed_forward({
-      .x = input,
-      .w1 = FF_INPUT(w1).matrix(hidden, input.cols),
-      .b1 = FF_INPUT(b1).vector(hidden),
-      .w2 = FF_INPUT(w2).matrix(cols, hidden),
-      .b2 = FF_INPUT(b2).vector(cols),
-      .up = FF_INPUT(up).matrix(hidden, input.cols),
-      .out = FF_OUTPUT(out).matrix(rows, cols),
-      .pre_activation = FF_OUTPUT(pre_activation).matrix(rows, hidden),
-      .gate = FF_OUTPUT(gate).matrix(rows, hidden),
-      .activation = activation_from(activation),
-      .dropout = dropout_from(seed, dropout_p),
-  });
+  Backend backend(x);
+  const Matrix input = FF_INPUT(x).matrix();
+  const Projection projections[] = {project(input, wq, bq, query), project(input, wk, bk, key),
+                                    project(input, wv, bv, value)};
+  backend.run(Linear{input, projections, 3});
 }
 
 void activation_forward(Tensor x, OptionalTensor gate, OptionalTensor seed, Tensor out,
                         int64_t activation, double dropout_p) {
-  const cpu::Matrix input = FF_INPUT(x).matrix();
-  cpu::kernels().activation_forward(input, {.out = FF_OUTPUT(out).matrix(input.rows, input.cols),
-                                            .activation = activation_from(activation),
-                                            .gate = FF_INPUT(gate).matrix(input.rows, input.cols),
-                                            .dropout = dropout_from(seed, dropout_p)});
+  Backend backend(x);
+  const Matrix input = FF_INPUT(x).matrix();
+  backend.run(ActivationForward{input,
+                                {.out = FF_OUTPUT(out).matrix(input.rows, input.cols),
+                                 .activation = activation_from(activation),
+                                 .gate = FF_INPUT(gate).matrix(input.rows, input.cols),
+                                 .dropout = dropout_from(seed, dropout_p)}});
 }
 
-void activation_backward(Tensor grad_out, Tensor pre_activation, OptionalTensor gate,
-                         OptionalTensor seed, Tensor grad_pre, OptionalTensor grad_gate,
-                         OptionalTensor grad_bias, OptionalTensor out, int64_t activation,
-                         double dropout_p) {
-  const cpu::Matrix grad = FF_INPUT(grad_out).matrix();
-  const Index rows = grad.rows, cols = grad.cols;
+ActivationBackward derivative(const Tensor& pre_activation, const OptionalTensor& gate,
+                              const OptionalTensor& seed, const Tensor& grad_pre,
+                              const OptionalTensor& grad_gate, const OptionalTensor& grad_bias,
+                              const OptionalTensor& out, int64_t activation, double dropout_p) {
+  const Matrix pre = FF_INPUT(pre_activation).matrix();
+  const Index rows = pre.rows, cols = pre.cols;
   require(gate || !grad_gate, "grad_gate", "needs a gate");
-  cpu::kernels().activation_backward({
-      .grad_out = grad,
-      .pre_activation = FF_INPUT(pre_activation).matrix(rows, cols),
+  return {
+      .grad_out = {},
+      .pre_activation = pre,
       .gate = FF_INPUT(gate).matrix(rows, cols),
       .grad_pre = FF_OUTPUT(grad_pre).matrix(rows, cols),
       .grad_gate = FF_OUTPUT(grad_gate).matrix(rows, cols),
@@ -87,39 +62,58 @@ void activation_backward(Tensor grad_out, Tensor pre_activation, OptionalTensor 
       .out = FF_OUTPUT(out).matrix(rows, cols),
       .activation = activation_from(activation),
       .dropout = dropout_from(seed, dropout_p),
-  });
+  };
 }
+
+void activation_backward(Tensor grad_out, Tensor pre_activation, OptionalTensor gate,
+                         OptionalTensor seed, Tensor grad_pre, OptionalTensor grad_gate,
+                         OptionalTensor grad_bias, OptionalTensor out, int64_t activation,
+                         double dropout_p) {
+  Backend backend(grad_out);
+  ActivationBackward args = derivative(pre_activation, gate, seed, grad_pre, grad_gate, grad_bias,
+                                       out, activation, dropout_p);
+  args.grad_out = FF_INPUT(grad_out).matrix(args.grad_pre.rows, args.grad_pre.cols);
+  backend.run(args);
+}
+
+#ifdef FF_CUDA
+// `activation_backward` of `grad_out @ weight`.
+void hidden_backward(Tensor grad_out, Tensor weight, Tensor pre_activation, OptionalTensor gate,
+                     OptionalTensor seed, Tensor grad_pre, OptionalTensor grad_gate,
+                     OptionalTensor grad_bias, OptionalTensor out, int64_t activation,
+                     double dropout_p) {
+  Backend backend(grad_out);
+  const ActivationBackward args = derivative(pre_activation, gate, seed, grad_pre, grad_gate,
+                                             grad_bias, out, activation, dropout_p);
+  const Index inputs = FF_INPUT(grad_out).matrix().cols;
+  backend.run(cuda::HiddenBackward{FF_INPUT(grad_out).matrix(args.grad_pre.rows, inputs),
+                                   FF_INPUT(weight).matrix(inputs, args.grad_pre.cols).transposed(),
+                                   args});
+}
+#endif
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
-  m.def(
-      "linear_cpu(Tensor x, Tensor weight, Tensor? bias, Tensor(a!) out, "
-      "Tensor(b!)? pre_activation, int activation) -> ()");
-  m.def(
-      "qkv_cpu(Tensor x, Tensor wq, Tensor? bq, Tensor wk, Tensor? bk, Tensor wv, Tensor? bv, "
-      "Tensor(a!) query, Tensor(b!) key, Tensor(c!) value) -> ()");
-  m.def("matmul_cpu(Tensor a, Tensor b, Tensor(a!) out, bool accumulate) -> ()");
-  m.def(
-      "feed_forward_cpu(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, Tensor? up, "
-      "Tensor? seed, Tensor(a!) out, Tensor(b!)? pre_activation, Tensor(c!)? gate, int activation, "
-      "float dropout_p) -> ()");
-  m.def(
-      "activation_forward_cpu(Tensor x, Tensor? gate, Tensor? seed, Tensor(a!) out, "
-      "int activation, float dropout_p) -> ()");
-  m.def(
-      "activation_backward_cpu(Tensor grad_out, Tensor pre_activation, Tensor? gate, Tensor? seed, "
-      "Tensor(a!) grad_pre, Tensor(b!)? grad_gate, Tensor(c!)? grad_bias, Tensor(d!)? out, "
-      "int activation, float dropout_p) -> ()");
+  m.def(FF_OP(linear) "(Tensor x, Tensor weight, Tensor? bias, Tensor(a!) out, Tensor(b!)? pre_activation, int activation, Tensor? gate=None, Tensor? seed=None, float dropout_p=0.0) -> ()");
+  m.def(FF_OP(
+      qkv) "(Tensor x, Tensor wq, Tensor? bq, Tensor wk, Tensor? bk, Tensor wv, Tensor? bv, "
+           "Tensor(a!) query, Tensor(b!) key, Tensor(c!) value) -> ()");
+  m.def(FF_OP(activation_forward) "(Tensor x, Tensor? gate, Tensor? seed, Tensor(a!) out, int activation, float dropout_p) -> ()");
+  m.def(FF_OP(activation_backward) "(Tensor grad_out, Tensor pre_activation, Tensor? gate, Tensor? seed, Tensor(a!) grad_pre, Tensor(b!)? grad_gate, Tensor(c!)? grad_bias, Tensor(d!)? out, int activation, float dropout_p) -> ()");
+#ifdef FF_CUDA
+  m.def(FF_OP(hidden_backward) "(Tensor grad_out, Tensor weight, Tensor pre_activation, Tensor? gate, Tensor? seed, Tensor(a!) grad_pre, Tensor(b!)? grad_gate, Tensor(c!)? grad_bias, Tensor(d!)? out, int activation, float dropout_p) -> ()");
+#endif
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fusedformer, CPU, m) {
-  m.impl("linear_cpu", TORCH_BOX(&linear));
-  m.impl("qkv_cpu", TORCH_BOX(&qkv));
-  m.impl("matmul_cpu", TORCH_BOX(&matmul));
-  m.impl("feed_forward_cpu", TORCH_BOX(&feed_forward));
-  m.impl("activation_forward_cpu", TORCH_BOX(&activation_forward));
-  m.impl("activation_backward_cpu", TORCH_BOX(&activation_backward));
+FF_IMPLEMENTATIONS(m) {
+  m.impl(FF_OP(linear), TORCH_BOX(&linear));
+  m.impl(FF_OP(qkv), TORCH_BOX(&qkv));
+  m.impl(FF_OP(activation_forward), TORCH_BOX(&activation_forward));
+  m.impl(FF_OP(activation_backward), TORCH_BOX(&activation_backward));
+#ifdef FF_CUDA
+  m.impl(FF_OP(hidden_backward), TORCH_BOX(&hidden_backward));
+#endif
 }
 
 }  // namespace ff::bindings

@@ -63,7 +63,8 @@ void finish(const Epilogue& epilogue, Block values, Index row, Index col, Index 
   write_block(values, out);
 }
 
-void activation_forward(const Matrix& x, const Epilogue& epilogue) {
+void activation_forward(const ActivationForward& args) {
+  const Matrix& x = args.x;
   const Index workers = workers_for_elements(x), height = strip_rows(x.cols);
   parallel(workers, [&](Index worker) {
     const Buffer buffer(2 * height, x.cols);
@@ -71,7 +72,7 @@ void activation_forward(const Matrix& x, const Epilogue& epilogue) {
     for (Index row = mine.begin; row < mine.end; row += height) {
       const Index rows = min(height, mine.end - row);
       read_block(x.row_range(row, rows), buffer);
-      finish(epilogue, buffer, row, 0, rows, x.cols, buffer.from(height));
+      finish(args.epilogue, buffer, row, 0, rows, x.cols, buffer.from(height));
     }
   });
 }

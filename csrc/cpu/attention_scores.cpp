@@ -3,7 +3,7 @@
 namespace ff::cpu::FF_ISA {
 namespace {
 
-Range rows_of(const Index* offsets, Index sequence, const MatrixGrid& grid) {
+Range rows_of(const Offsets& offsets, Index sequence, const MatrixGrid& grid) {
   return offsets ? Range{offsets[sequence] - offsets[0], offsets[sequence + 1] - offsets[0]}
                  : Range{0, grid.first.rows};
 }

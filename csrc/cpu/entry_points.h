@@ -14,7 +14,7 @@ void add_norm_backward(const AddNormBackward& args);
 void linear(const Linear& args);
 void feed_forward(const FeedForward& args);
 void encoder_layer(const EncoderLayer& args);
-void activation_forward(const Matrix& x, const Epilogue& epilogue);
+void activation_forward(const ActivationForward& args);
 void activation_backward(const ActivationBackward& args);
 
 // Multiplies and adds in registers on every thread, and returns the operations done. Timing it

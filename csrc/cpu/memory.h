@@ -1,7 +1,7 @@
 // Keeping page faults out of the kernels.
 #pragma once
 
-#include "cpu/matrix.h"
+#include "common/matrix.h"
 
 namespace ff::cpu {
 

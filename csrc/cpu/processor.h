@@ -1,7 +1,7 @@
 // What the kernels need to know about the processor, beyond its instruction set.
 #pragma once
 
-#include "cpu/matrix.h"
+#include "common/matrix.h"
 
 namespace ff::cpu {
 

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "cpu/matrix.h"
+#include "common/matrix.h"
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -30,8 +30,6 @@ inline constexpr int kLanes = 4, kRegisters = 16;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
-
-inline constexpr float kInfinity = __builtin_inff();
 
 FF_INLINE constexpr Index padded(Index count) { return round_up(count, kLanes); }
 

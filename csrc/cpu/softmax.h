@@ -1,6 +1,7 @@
 // The two passes over a row of scores, shared by softmax and attention.
 #pragma once
 
+#include "common/softmax.h"
 #include "cpu/functions.h"
 
 namespace ff::cpu::FF_ISA {
@@ -29,12 +30,6 @@ FF_INLINE float scale_and_mask(const float* scores, const float* bias, float sca
   return max_lane(largest);
 }
 
-// What to subtract before exp. A fully masked row must give exp(-inf - 0), not exp(-inf + inf).
-template <class T>
-FF_INLINE T shift_for(T largest) {
-  return largest == -kInfinity ? T{} : largest;
-}
-
 // Replaces the row by exp(row - largest), and returns its sum.
 FF_INLINE float exponentiate(float* row, Index cols, float largest) {
   const float shift = shift_for(largest);
@@ -44,8 +39,5 @@ FF_INLINE float exponentiate(float* row, Index cols, float largest) {
     return value;
   });
 }
-
-// A fully masked row sums to zero, and gives zeros.
-FF_INLINE float normalizer(float sum) { return sum == 0 ? 0.f : 1 / sum; }
 
 }  // namespace ff::cpu::FF_ISA

@@ -1,7 +1,7 @@
 // Running work on the host's thread pool.
 #pragma once
 
-#include "cpu/matrix.h"
+#include "common/matrix.h"
 
 namespace ff::cpu {
 

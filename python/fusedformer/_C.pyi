@@ -1,4 +1,5 @@
 compiler: str
+cuda_obstacle: str
 torch_headers: str
 
 def instruction_sets() -> dict[str, bool]: ...

@@ -104,7 +104,7 @@ def test_a_constant_row_gives_exactly_the_bias(randn, width):
     assert torch.equal(ff.add_layer_norm(x, x, randn(width), bias, eps=1e-12), bias.expand_as(x))
 
 
-@pytest.mark.parametrize("device", [FASTEST_CPU, "triton-gpu"], indirect=True)
+@pytest.mark.parametrize("device", [FASTEST_CPU, "triton-gpu", "cuda-gpu"], indirect=True)
 def test_weight_gradients_have_the_same_bits_every_time(device):
     x, grad = torch.randn(2, 8192, 2048, device=device)
     parameters = [torch.randn(2048, device=device, requires_grad=True) for _ in range(2)]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import eager
 import fusedformer as ff
 from conformance import arrange, conform, heavy, layouts
+from fusedformer import backends
 
 
 def check(q, k, v, mask=None, layout="contiguous", frozen=(), **options):
@@ -32,6 +33,7 @@ def check(q, k, v, mask=None, layout="contiguous", frozen=(), **options):
         (2, 5, 8),
         (5, 2, 26),
         (43, 43, 80),
+        (70, 140, 128),
         (20, 37, 256),
         (150, 200, 64),
         heavy(130, 257, 256),
@@ -39,6 +41,8 @@ def check(q, k, v, mask=None, layout="contiguous", frozen=(), **options):
     ],
 )
 def test_sizes(randn, queries, keys, width, is_causal):
+    if width > 128 and backends.forced == "cuda":
+        pytest.skip("wider heads are left to Triton")
     check(
         randn(2, 2, queries, width),
         randn(2, 2, keys, width),

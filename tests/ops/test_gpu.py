@@ -6,15 +6,12 @@ from calls import CALLS, WITH_DROPOUT, call, inputs, results
 
 import fusedformer as ff
 
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.usefixtures("no_reference"),
-]
+pytestmark = pytest.mark.parametrize("device", ["triton-gpu", "cuda-gpu"], indirect=True)
 every_op = pytest.mark.parametrize("name", CALLS)
 
 
 @every_op
-def test_the_current_stream_is_used_without_synchronising(name):
+def test_the_current_stream_is_used_without_synchronising(device, name):
     function, tensors = call(name, ff), inputs(name, device="cuda", dtype=torch.float16)
     expected = results(function, tensors)
     late = torch.zeros_like(tensors[0])
@@ -32,7 +29,7 @@ def test_the_current_stream_is_used_without_synchronising(name):
 
 @pytest.mark.parametrize("name", WITH_DROPOUT)
 @torch.no_grad()
-def test_a_graph_draws_new_masks_at_each_replay(name):
+def test_a_graph_draws_new_masks_at_each_replay(device, name):
     function, tensors = call(name, ff, 0.5), inputs(name, device="cuda", dtype=torch.float16)
     function(*tensors)
     graph = torch.cuda.CUDAGraph()
@@ -49,7 +46,7 @@ def test_a_graph_draws_new_masks_at_each_replay(name):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @every_op
-def test_the_tensors_device_is_used(name):
+def test_the_tensors_device_is_used(device, name):
     tensors = inputs(name, device="cuda:0")
     found = results(call(name, ff), [x.to("cuda:1") for x in tensors])
     torch.testing.assert_close([x.to("cuda:0") for x in found], results(call(name, ff), tensors))

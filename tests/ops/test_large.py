@@ -9,7 +9,7 @@ from conformance import FASTEST_CPU
 
 pytestmark = [
     pytest.mark.large,
-    pytest.mark.parametrize("device", [FASTEST_CPU, "triton-gpu"], indirect=True),
+    pytest.mark.parametrize("device", [FASTEST_CPU, "triton-gpu", "cuda-gpu"], indirect=True),
 ]
 
 ROWS, WIDTH = 2**21 + 3, 1024
@@ -21,7 +21,7 @@ ROWS, WIDTH = 2**21 + 3, 1024
         lambda ops, x: ops.softmax(x),
         lambda ops, x: ops.add_layer_norm(x, x),
         lambda ops, x: ops.linear(x[:, :2], x[:1, :1].expand(WIDTH, 2), x[0], "relu"),
-        lambda ops, x: ops.attention(x[:1, :2].expand(4 * len(x), 2), x[:1, :2], x[:1, :256]).view(
+        lambda ops, x: ops.attention(x[:1, :2].expand(8 * len(x), 2), x[:1, :2], x[:1, :128]).view(
             x.shape
         ),
     ],

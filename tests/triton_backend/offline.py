@@ -204,7 +204,7 @@ def main(architecture, group):
 
     JITFunction.run = compile_only
     tiles.TABLE["sm_90"] = tiles.TABLE[architecture]  # the section that CPU tensors use
-    backends.TABLE["cpu"] = ("triton",)
+    backends.ON_CPU = ("triton",)
     with ff.backend("triton"):
         globals()[group]()
 

@@ -5,31 +5,37 @@ the functions that it needs.
 """
 
 import importlib
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib.resources import files
 from importlib.util import find_spec
 from types import ModuleType
 
 import torch
 
 from fusedformer.backends import cpu as cpu
+from fusedformer.backends import cuda_library
 
 REFERENCE = "reference"
-_MODULES = {"cpu": "fusedformer.backends.cpu", "triton": "fusedformer.triton"}
+_MODULES = {
+    "cpu": "fusedformer.backends.cpu",
+    "cuda": "fusedformer.backends.cuda",
+    "triton": "fusedformer.triton",
+}
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 HAS_TRITON = find_spec("triton") is not None and torch.version.hip is None
 _INTERPRETS = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
 
-# device type -> the backends that serve every op there, in each of DTYPES, best first.
-TABLE = {
-    "cpu": ("cpu", "triton") if _INTERPRETS else ("cpu",),
-    "cuda": ("triton",) if HAS_TRITON else (),
-}
+# On a CPU, the backends that serve every op in each of DTYPES, best first.
+ON_CPU = ("cpu", "triton") if _INTERPRETS else ("cpu",)
+# On a GPU that can run both, op -> "half" or "float32" -> "cuda" or "triton".
+GPU_DEFAULTS = json.loads((files(__name__) / "gpu_defaults.json").read_text())
 # Triton uses no tensor cores on older cards.
-_LEAST_CAPABILITY = (8, 0)
+_LEAST_FOR_TRITON = (8, 0)
 
 
 @cache
@@ -38,8 +44,8 @@ def kernels(name: str) -> ModuleType:
 
 
 def _checked(name: str, source: str) -> str:
-    if name == "cuda":
-        raise RuntimeError(f"{source}: this version has no 'cuda' kernels; GPUs use 'triton'")
+    if name == "cuda" and (reason := cuda_library.absence()):
+        raise RuntimeError(f"{source}: there is no 'cuda' backend: {reason}")
     if name != REFERENCE and name not in _MODULES:
         raise ValueError(
             f"{source}: unknown backend {name!r}; choose from {[*_MODULES, REFERENCE]}"
@@ -67,25 +73,47 @@ def backend(name: str) -> Iterator[None]:
         forced = previous
 
 
-def serving(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
-    """The backends with kernels for plain tensors of this kind, best first."""
-    able = TABLE.get(device.type, ()) if dtype in DTYPES else ()
-    if able and device.type == "cuda":
-        read = torch.cuda.get_device_capability if torch.compiler.is_compiling() else _capability
-        return able if read(device) >= _LEAST_CAPABILITY else ()
-    return able
+def serving(op: str, device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+    """The backends with a kernel for this op on plain tensors of this kind, best first."""
+    if dtype not in DTYPES:
+        return ()
+    if device.type == "cuda":
+        return _serving_gpu(op, device.index, "float32" if dtype is torch.float32 else "half")
+    return ON_CPU if device.type == "cpu" else ()
+
+
+def _serving_gpu(op: str, index: int, precision: str) -> tuple[str, ...]:
+    return _ask_gpu(op, index, precision)
+
+
+# What torch.compiler.assume_constant_result sets, without the second that importing it takes.
+vars(_serving_gpu)["_dynamo_marked_constant"] = True
 
 
 @cache
-def _capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device)
+def _ask_gpu(op: str, index: int, precision: str) -> tuple[str, ...]:
+    able = []
+    if cuda_library.problem(index, op.endswith("attention")) is None:
+        able.append("cuda")
+    if HAS_TRITON and torch.cuda.get_device_capability(index) >= _LEAST_FOR_TRITON:
+        able.append("triton")
+    return tuple(sorted(able, key=lambda name: name != GPU_DEFAULTS[op][precision]))
 
 
-def choose(op: str, device: torch.device, dtype: torch.dtype) -> str:
-    able = serving(device, dtype)
-    if forced is None:
-        return able[0] if able else REFERENCE
-    return forced if forced in able else fall_back(op, f"{dtype} tensors on {device}")
+def candidates(op: str, device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+    """`serving`, narrowed to the forced backend if there is one."""
+    able = serving(op, device, dtype)
+    return able if forced is None else (forced,) if forced in able else ()
+
+
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    """Which backend each op uses, in words."""
+    ops: dict[str, list[str]] = {}
+    for op in GPU_DEFAULTS:
+        ops.setdefault(forced or (*serving(op, device, dtype), REFERENCE)[0], []).append(op)
+    if len(ops) == 1:
+        return f"the {next(iter(ops))} backend"
+    return ", and ".join(f"the {name} backend for {', '.join(ops[name])}" for name in ops)
 
 
 def fall_back(op: str, reason: str) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.backends import torch_products
+from fusedformer.backends.private_ops import private_op
 
 try:
     import fusedformer._C
@@ -35,14 +36,8 @@ def instruction_set(name: str) -> Iterator[None]:
         extension.select_instruction_set(previous)
 
 
-_library = torch.library.Library("fusedformer", "FRAGMENT")
-
-
 def _kernel(name: str) -> Callable[..., Any]:
-    # Autograd is handled above the kernels, so the dispatcher's default handler is wasted time.
-    for key in ("Autograd", "ADInplaceOrView"):
-        _library.impl(f"{name}_cpu", torch.library.fallthrough_kernel, key)
-    return getattr(torch.ops.fusedformer, f"{name}_cpu").default._op
+    return private_op(f"{name}_cpu")
 
 
 softmax_forward = _kernel("softmax_forward")
@@ -54,7 +49,7 @@ activation_backward = _kernel("activation_backward")
 attention_forward = _kernel("attention_forward")
 softmax_direct = _kernel("softmax_direct")
 add_norm_direct = _kernel("add_norm_direct")
-linear_direct = _kernel("linear_direct")
+_linear_direct = _kernel("linear_direct")
 attention_direct = _kernel("attention_direct")
 encoder_layer = _kernel("encoder_layer")
 _attention_backward = _kernel("attention_backward")
@@ -84,6 +79,12 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
     (torch_products.matmul if torch_multiplies_faster(a, b.t()) else _matmul)(a, b, out, accumulate)
 
 
+def linear_direct(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor | None:
+    if torch_multiplies_faster(x, weight):
+        return None
+    return _linear_direct(x, weight, bias, activation)
+
+
 def linear(x: Tensor, weight: Tensor, *rest: Any) -> None:
     if torch_multiplies_faster(x, weight):
         torch_products.linear(sys.modules[__name__], x, weight, *rest)
@@ -103,12 +104,8 @@ def feed_forward(x: Tensor, w1: Tensor, *rest: Any) -> None:
         _feed_forward(x, w1, *rest)
 
 
-def hidden_backward(
-    grad_out: Tensor, w2: Tensor, pre: Tensor, gate: Any, seed: Any, grad_pre: Tensor, *rest: Any
-) -> None:
-    """`activation_backward` of `grad_out @ w2`."""
-    matmul(grad_out, w2, grad_pre, False)
-    activation_backward(grad_pre, pre, gate, seed, grad_pre, *rest)
+def hidden_backward(*args: Any) -> None:
+    torch_products.hidden_backward(matmul, activation_backward, *args)
 
 
 def attention_backward(

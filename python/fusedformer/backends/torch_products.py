@@ -63,3 +63,19 @@ def feed_forward(
     pre = product(x, w1, b1, hidden if pre is None else pre)
     elementwise.activation_forward(pre, gate, seed, hidden, activation, dropout_p)
     product(hidden, w2, b2, out)
+
+
+def hidden_backward(
+    multiply: Any,
+    activation_backward: Any,
+    grad_out: Tensor,
+    w2: Tensor,
+    pre: Tensor,
+    gate: Tensor | None,
+    seed: Tensor | None,
+    grad_pre: Tensor,
+    *rest: Any,
+) -> None:
+    """`activation_backward` of `grad_out @ w2`."""
+    multiply(grad_out, w2, grad_pre, False)
+    activation_backward(grad_pre, pre, gate, seed, grad_pre, *rest)

@@ -69,6 +69,9 @@ def check() -> None:
     ):
         cells = []
         for name in CASES:
+            if backend not in backends.serving(name, device, dtype):
+                cells.append("-")
+                continue
             try:
                 with context():
                     share = _share_of_tolerance(name, backend, device, dtype)
@@ -90,7 +93,7 @@ def _targets() -> Iterator[
     tuple[str, str, torch.device, Callable[[], AbstractContextManager[Any]]]
 ]:
     for device in devices():
-        for backend in backends.serving(device, torch.float32):
+        for backend in backends.serving("softmax", device, torch.float32):
             if backend != "cpu":
                 yield f"{backend} on {device}", backend, device, nullcontext
                 continue

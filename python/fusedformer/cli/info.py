@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from fusedformer import backends
+from fusedformer.backends import cuda_library
 from fusedformer.backends.cpu import extension
 
 
@@ -35,14 +36,14 @@ def environment() -> dict[str, str]:
         "forced backend": backends.forced or "none",
     }
     facts["triton"] = version("triton") if backends.HAS_TRITON else "not installed"
-    for device in devices():
-        name = (
-            f"{device} ({torch.cuda.get_device_name(device)})"
-            if device.type == "cuda"
-            else str(device)
-        )
-        able = backends.serving(device, torch.float32)
-        facts[f"tensors on {name}"] = f"{able[0]} kernels" if able else "the PyTorch reference"
+    facts["cuda"] = cuda_library.description()
+    facts["tensors on cpu"] = backends.describe(torch.device("cpu"), torch.float32)
+    for device in devices()[1:]:
+        facts[str(device)] = torch.cuda.get_device_name(device)
+        if cuda_library.path and (problem := cuda_library.problem(device.index, True)):
+            facts[str(device)] += f", which cannot run every CUDA kernel: {problem}"
+        for label, dtype in (("float32", torch.float32), ("half precision", torch.float16)):
+            facts[f"{label} on {device}"] = backends.describe(device, dtype)
     facts["float64, other devices"] = "the PyTorch reference"
     return facts
 

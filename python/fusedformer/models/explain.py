@@ -51,8 +51,7 @@ def _backend(model: nn.Module) -> str:
     kinds = {(p.device, p.dtype) for p in model.parameters() if p.is_floating_point()}
     described = []
     for device, dtype in kinds:
-        backend = backends.forced or backends.choose("explain", device, dtype)
-        described.append(f"{dtype} on {device} uses the {backend} backend")
+        described.append(f"{dtype} on {device} uses {backends.describe(device, dtype)}")
     return "; ".join(sorted(described)) or "no weights"
 
 

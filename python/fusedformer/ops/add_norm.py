@@ -4,7 +4,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.backends import cpu
 from fusedformer.ops.arguments import (
     autocast_wider,
     dropout_seed,
@@ -12,7 +11,7 @@ from fusedformer.ops.arguments import (
     floating_shape,
     invalid,
 )
-from fusedformer.ops.direct import is_direct
+from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.op import Gradients, Op, Tensors, differentiate
 from fusedformer.reference import add_norm as reference
 from fusedformer.reference.dropout import dropout
@@ -58,12 +57,11 @@ def _add_norm(
     dropout_p: float,
     return_sum: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    direct = dropout_p == 0 and not return_sum and is_direct(x, residual, weight, bias)
-    if (
-        direct
-        and (out := cpu.add_norm_direct(x, residual, weight, bias, eps, op.centered)) is not None
-    ):
-        return out
+    plain = dropout_p == 0 and not return_sum
+    if plain and (kernels := direct_kernels(op.name, x, residual, weight, bias)):
+        out = kernels.add_norm_direct(x, residual, weight, bias, eps, op.centered)
+        if out is not None:
+            return out
     shape = floating_shape(op.name, "x", x, 1)
     dtype = x.dtype
     if residual is not None:

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer import backends
-from fusedformer.backends import cpu
 from fusedformer.ops.arguments import (
     as_grid,
     autocast_lower,
@@ -16,9 +15,11 @@ from fusedformer.ops.arguments import (
     floating_shape,
     invalid,
 )
-from fusedformer.ops.direct import is_direct
+from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.op import Gradients, Op, Tensors
 from fusedformer.reference import attention as reference
+
+_WIDEST_HEAD = {"cuda": 128, "triton": 256}
 
 
 def attention(
@@ -39,8 +40,8 @@ def attention(
     op = "attention"
     if is_causal and attn_mask is not None:
         raise invalid(op, "attn_mask", "be None when is_causal is set", attn_mask)
-    if dropout_p == 0 and is_direct(query, key, value, attn_mask):
-        out = cpu.attention_direct(query, key, value, attn_mask, scale, is_causal)
+    if dropout_p == 0 and (kernels := direct_kernels(op, query, key, value, attn_mask)):
+        out = kernels.attention_direct(query, key, value, attn_mask, scale, is_causal)
         if out is not None:
             return out
     if isinstance(query, Tensor) and query.is_nested:
@@ -155,8 +156,10 @@ class Attention(Op):
         return (out,) if stats is None else (out, stats)
 
     def beyond_limits(self, backend: str, args: tuple[Any, ...]) -> str | None:
-        too_wide = backend == "triton" and max(args[0].shape[-1], args[2].shape[-1]) > 256
-        return "head sizes above 256" if too_wide else None
+        widest = _WIDEST_HEAD.get(backend)
+        if widest is not None and max(args[0].shape[-1], args[2].shape[-1]) > widest:
+            return f"head sizes above {widest}"
+        return None
 
     def save(self, inputs: tuple[Any, ...], results: Tensors) -> tuple[Any, ...]:
         return *inputs, *results

@@ -4,8 +4,10 @@ Such a call can go straight to C++ (csrc/bindings/direct.cpp, encoder_layer.cpp)
 call, where microseconds decide whether a tiny input is faster than in eager PyTorch.
 """
 
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled, strided
 from torch._C import (
     _are_functorch_transforms_active,
@@ -18,32 +20,43 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from fusedformer import backends
+from fusedformer.backends import cpu
 
 
-def is_direct(first: Any, *others: Any) -> bool:
-    """Whether this is plain inference on the CPU backend. `others` may hold None."""
-    if (
-        is_dynamo_compiling()
-        or type(first) is not Tensor
-        or not first.is_cpu
-        or (backends.forced is not None and backends.forced != "cpu")
-    ):
-        return False
-    records = is_grad_enabled()
+def direct_kernels(op: str, first: Any, *others: Any) -> Any:
+    """For plain inference on a backend written in C++, that backend. `others` may hold None."""
+    if is_dynamo_compiling() or type(first) is not Tensor:
+        return None
+    on_cpu, records = first.is_cpu, is_grad_enabled()
     if (records and first.requires_grad) or first.layout is not strided or first.is_nested:
-        return False
+        return None
     for x in others:
         if x is not None and (
             (type(x) is not Parameter and type(x) is not Tensor)
             or (records and x.requires_grad)
-            or not x.is_cpu
+            or not (x.is_cpu if on_cpu else x.is_cuda)
             or x.layout is not strided
         ):
-            return False
-    return not (
+            return None
+    if (
         _len_torch_dispatch_stack()
         or _is_any_autocast_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()
         or forward_ad._current_level >= 0
-    )
+    ):
+        return None
+    if on_cpu and backends.forced is None:
+        return cpu
+    return _native_kernels(op, first.device, first.dtype, backends.forced)
+
+
+def is_direct(first: Any, *others: Any) -> bool:
+    """Whether this is plain inference on the CPU backend."""
+    return direct_kernels("linear", first, *others) is cpu
+
+
+@cache
+def _native_kernels(op: str, device: torch.device, dtype: torch.dtype, forced: str | None) -> Any:
+    best = backends.candidates(op, device, dtype)[:1]
+    return backends.kernels(*best) if best in (("cpu",), ("cuda",)) else None

@@ -4,7 +4,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.backends import cpu
 from fusedformer.ops.arguments import (
     activation_code,
     as_matrix,
@@ -13,7 +12,7 @@ from fusedformer.ops.arguments import (
     floating_shape,
     invalid,
 )
-from fusedformer.ops.direct import is_direct
+from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.op import Gradients, Op, Tensors
 from fusedformer.reference import linear as reference
 
@@ -27,12 +26,8 @@ def linear(
     is read where it lies, also as a transposed view.
     """
     code = activation_code("linear", activation)
-    direct = (
-        weight is not None
-        and is_direct(x, weight, bias)
-        and not cpu.torch_multiplies_faster(x, weight)
-    )
-    if direct and (out := cpu.linear_direct(x, weight, bias, code)) is not None:
+    kernels = weight is not None and direct_kernels("linear", x, weight, bias)
+    if kernels and (out := kernels.linear_direct(x, weight, bias, code)) is not None:
         return out
     if torch._C._is_any_autocast_enabled():
         x, weight, bias = autocast_lower(x, weight, bias)

@@ -89,12 +89,12 @@ class Op:
                 training = torch.is_grad_enabled()
 
         device = first.device
-        if obstacle is None:
-            backend = backends.choose(self.name, device, first.dtype)
-            obstacle = self.beyond_limits(backend, args)
-        if obstacle is not None:
-            backend = backends.fall_back(self.name, obstacle)
-        if backend == REFERENCE:
+        for backend in () if obstacle else backends.candidates(self.name, device, first.dtype):
+            if (obstacle := self.beyond_limits(backend, args)) is None:
+                break
+        else:
+            if backends.forced is not None:
+                backends.fall_back(self.name, obstacle or f"{first.dtype} tensors on {device}")
             return self._run_reference(device.type, args)
         if traced:
             return self._registered(*args, backend, training)

@@ -4,7 +4,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.backends import cpu
 from fusedformer.ops.arguments import (
     as_grid,
     autocast_wider,
@@ -12,7 +11,7 @@ from fusedformer.ops.arguments import (
     dropout_seed,
     floating_shape,
 )
-from fusedformer.ops.direct import is_direct
+from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.op import Gradients, Op, Tensors
 from fusedformer.reference import softmax as reference
 from fusedformer.reference.dropout import dropout
@@ -32,8 +31,8 @@ def softmax(
     A bool `mask` keeps a key where it is True, and a float one is added; it combines with
     `is_causal`. A row with every key masked gives zeros.
     """
-    direct = dropout_p == 0 and not is_causal and is_direct(scores, mask)
-    if direct and (out := cpu.softmax_direct(scores, mask, scale)) is not None:
+    kernels = dropout_p == 0 and not is_causal and direct_kernels("softmax", scores, mask)
+    if kernels and (out := kernels.softmax_direct(scores, mask, scale)) is not None:
         return out
     shape = floating_shape("softmax", "scores", scores, 2 if is_causal else 1)
     if mask is not None:

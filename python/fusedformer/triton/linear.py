@@ -152,26 +152,12 @@ def feed_forward(
     torch_products.product(hidden, w2, b2, out)
 
 
-def hidden_backward(
-    grad_out: Tensor,
-    w2: Tensor,
-    pre: Tensor,
-    gate: Tensor | None,
-    seed: Tensor | None,
-    grad_pre: Tensor,
-    grad_gate: Tensor | None,
-    grad_bias: Tensor | None,
-    hidden: Tensor | None,
-    activation: int,
-    dropout_p: float,
-) -> None:
-    tiles = tiles_for("hidden_backward", pre)
+def hidden_backward(grad_out: Tensor, *rest: Any) -> None:
+    tiles = tiles_for("hidden_backward", grad_out)
     if tiles is None:
-        matmul(grad_out, w2, grad_pre, False)
-        elementwise.activation_backward(
-            grad_pre, pre, gate, seed, grad_pre, grad_gate, grad_bias, hidden, activation, dropout_p
-        )
+        torch_products.hidden_backward(matmul, elementwise.activation_backward, grad_out, *rest)
         return
+    w2, pre, gate, seed, grad_pre, grad_gate, grad_bias, hidden, activation, dropout_p = rest
     rows, cols = pre.shape
     partials = elementwise.bias_partials(grad_bias, ceil_div(rows, tiles.rows))
     _run(

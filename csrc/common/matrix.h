@@ -5,11 +5,17 @@
 
 // Code shared between instruction sets must never be emitted out of line: the linker would keep
 // one copy, perhaps an AVX-512 one, for all callers.
+#ifdef __CUDACC__
+#define FF_INLINE __host__ __device__ __forceinline__
+#else
 #define FF_INLINE inline __attribute__((always_inline))
+#endif
 
-namespace ff::cpu {
+namespace ff {
 
 using Index = std::int64_t;
+
+inline constexpr float kInfinity = __builtin_inff();
 
 FF_INLINE constexpr Index min(Index a, Index b) { return a < b ? a : b; }
 FF_INLINE constexpr Index max(Index a, Index b) { return a > b ? a : b; }
@@ -56,4 +62,4 @@ struct MatrixGrid {
   }
 };
 
-}  // namespace ff::cpu
+}  // namespace ff

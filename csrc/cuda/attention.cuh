@@ -1,0 +1,262 @@
+// What the attention kernels share: finding a sequence, and turning products into scores.
+#pragma once
+
+#include "common/softmax.h"
+#include "cuda/warp_product.cuh"
+
+namespace ff::cuda {
+
+// A block keeps kRows queries (or keys) and steps through the keys (or queries) kStep at a time.
+// Each warp has kWarpRows of the rows to itself, so softmax needs nothing from another warp.
+template <class T_, int kWidth_, int kWarps, int kWarpRows_, int kStep_>
+struct Blocking {
+  using T = T_;
+  static constexpr int kWidth = kWidth_, kWarpRows = kWarpRows_, kStep = kStep_;
+  static constexpr int kThreads = kWarps * kWarp, kRows = kWarps * kWarpRows;
+  using KeptTile = Tile<T, kRows, kWidth>;
+  using StepTile = Tile<T, kStep, kWidth>;
+  using StepReader = TileReader<StepTile, kThreads>;
+  using Scores = WarpMatrix<kWarpRows, kStep>;
+  using Result = WarpMatrix<kWarpRows, kWidth>;
+
+  static FF_DEVICE int warp_row() { return threadIdx.x / kWarp * kWarpRows; }
+
+  static FF_DEVICE void start_loading(KeptTile& tile, const Matrix& from, int top) {
+    TileReader<KeptTile, kThreads>(from, top).start_next(tile);
+  }
+};
+
+// Checks what the bindings leave to the backend, and calls body.operator()<T, kWidth>().
+// Narrower heads are padded with zeros in shared memory.
+template <class Body>
+void with_head_type(const Attention& args, Body body) {
+  const Dtype dtype = args.query.first.dtype;
+  const Index width = max(args.query.first.cols, args.value.first.cols);
+  require(args.key.first.dtype == dtype && args.value.first.dtype == dtype &&
+              args.out.first.dtype == dtype,
+          "query, key, value and out must have one dtype");
+  require(args.key.heads == args.value.heads, "key and value must have as many heads");
+  require(width <= kWidestHead, "head sizes above 128 have no CUDA kernel");
+  require(max(args.max_queries, args.max_keys) <= 1 << 30,
+          "sequences may have at most 2^30 tokens");
+  const auto with_type = [&]<class T>() {
+    if (width <= 32) {
+      body.template operator()<T, 32>();
+    } else if (width <= 64) {
+      body.template operator()<T, 64>();
+    } else {
+      body.template operator()<T, 128>();
+    }
+  };
+  dtype == Dtype::kFloat32 ? with_type.template operator()<float>()
+                           : with_half_type(dtype, with_type);
+}
+
+// The most queries that a sequence can have.
+inline Index longest_query(const Attention& args) {
+  return min(args.max_queries, args.query.first.rows);
+}
+
+struct Span {
+  Index first;
+  int count;
+
+  // Offsets are clamped, so bad ones stay in bounds.
+  FF_DEVICE Span(const Offsets& offsets, int sequence, Index longest, Index tokens)
+      : first(0), count(longest) {
+    if (!offsets) return;
+    const auto clamped = [&](int i) { return min(max(offsets[i], Index{0}), tokens); };
+    first = clamped(sequence);
+    count = min(max(clamped(sequence + 1) - first, Index{0}), longest);
+  }
+};
+
+// One head of one sequence.
+struct Head {
+  int sample, head, key_head;
+  Span queries, keys;
+
+  FF_DEVICE Head(const Attention& args, int sequence, int head)
+      : sample(args.query_offsets ? 0 : sequence),
+        head(head),
+        key_head(head /
+                 (static_cast<unsigned>(args.query.heads) / static_cast<unsigned>(args.key.heads))),
+        queries(args.query_offsets, sequence, args.max_queries, args.query.first.rows),
+        keys(args.key_offsets, sequence, args.max_keys, args.key.first.rows) {}
+
+  FF_DEVICE Matrix per_query(const MatrixGrid& grid) const {
+    return grid.at(sample, head).row_range(queries.first, queries.count);
+  }
+  FF_DEVICE Matrix per_key(const MatrixGrid& grid) const {
+    return grid.at(sample, key_head).row_range(keys.first, keys.count);
+  }
+  // A query's number among all of the call's.
+  FF_DEVICE Index flat(const Attention& args, int query) const {
+    return (sample * args.query.heads + head) * args.query.first.rows + queries.first + query;
+  }
+  // How many keys the queries before `end` can see.
+  FF_DEVICE int keys_seen(const Attention& args, int end) const {
+    return args.is_causal ? min(keys.count, min(end, queries.count)) : keys.count;
+  }
+};
+
+FF_INLINE bool has_bias(const Attention& args) { return args.mask || args.relative_bias; }
+
+// Without a bias, a positive scale can wait until the exponential, which multiplies anyway.
+FF_INLINE bool scales_late(const Attention& args) { return !has_bias(args) && args.scale > 1e-30f; }
+
+// exp(score - shift), in the units that `Scorer` leaves.
+class Exponential {
+ public:
+  explicit FF_DEVICE Exponential(const Attention& args)
+      : factor_(scales_late(args) ? args.scale * kLog2e : kLog2e) {}
+  // Subtracting first keeps a bias of finfo.min finite, and gives the shifting score a weight of
+  // exactly 1.
+  FF_DEVICE float operator()(float score, float shift) const {
+    return fast_exp2((score - shift) * factor_);
+  }
+
+  // Whether that is at most 16.
+  FF_DEVICE bool is_moderate(float score, float shift) const {
+    return !((score - shift) * factor_ > 4);
+  }
+
+ private:
+  float factor_;
+};
+
+// Scores for tiles of kQueries by kKeys, which a warp holds with the keys as rows if kByKeys.
+// Any bias passes through shared memory as floats, so that one unrolled loop adds every kind.
+template <class B, bool kByKeys>
+class Scorer {
+ public:
+  static constexpr int kQueries = kByKeys ? B::kStep : B::kRows,
+                       kKeys = kByKeys ? B::kRows : B::kStep;
+  static constexpr int kPitch = kKeys + 4;  // spreads the rows over the banks
+  using Scores = typename B::Scores;
+
+  // `whole_tile` asks for room for every element, whatever the bias needs.
+  static Index shared_bytes(const Attention& args, bool whole_tile = false) {
+    const bool is_matrix = args.mask && args.mask.first.row_stride != 0;
+    return sizeof(float) * (is_matrix || whole_tile ? kQueries * kPitch
+                            : has_bias(args)        ? kQueries + kKeys
+                                                    : 0);
+  }
+
+  FF_DEVICE Scorer(const Attention& args, const Head& head, int first_query, int first_key,
+                   float* bias)
+      : args_(args), head_(head), first_query_(first_query), first_key_(first_key), bias_(bias) {}
+
+  // The whole block brings in the tile's bias. Returns false if that hides every key.
+  FF_DEVICE bool load_bias() const {
+    if (!has_bias(args_)) return true;
+    bool visible = false;
+    if (args_.mask) {
+      const Matrix mask = args_.mask.at(head_.sample, head_.head);
+      visible = is_packable(mask) ? copy_mask<kWide>(mask) : copy_mask<1>(mask);
+    } else {
+      FF_ROLLED
+      for (int i = threadIdx.x; i < kQueries + kKeys - 1; i += B::kThreads) {
+        const Index col = table_start() + i;
+        if (col < 0 || col >= args_.relative_bias.cols) continue;
+        bias_[i] = load<1>(args_.relative_bias, head_.head, col)[0];
+        visible = true;
+      }
+    }
+    return __syncthreads_or(visible);
+  }
+
+  // Where the tile's first diagonal, at its last query and first key, lies in a relative bias.
+  FF_DEVICE Index table_start() const {
+    return args_.max_queries - kQueries + (first_key_ - first_query_);
+  }
+
+  // Scales the warp's products, adds the bias, and gives -inf to what is hidden or does not exist.
+  FF_DEVICE void finish(Scores& scores) const {
+    if (has_bias(args_)) {
+      const int pitch = !args_.mask ? -1 : args_.mask.first.row_stride != 0 ? kPitch : 0;
+      const float* origin = bias_ + (args_.mask ? 0 : kQueries - 1);
+      Scores::each([&](int r, int c) {
+        scores(r, c) = fmaf(scores(r, c), args_.scale, origin[query(r, c) * pitch + key(r, c)]);
+      });
+    } else if (!scales_late(args_)) {
+      Scores::each([&](int r, int c) { scores(r, c) *= args_.scale; });
+    }
+    const int queries = head_.queries.count - first_query_, keys = head_.keys.count - first_key_;
+    // How far a key may lie ahead of its query, within the tile.
+    const int lead = args_.is_causal ? first_query_ - first_key_ : kKeys;
+    if (queries >= kQueries && keys >= kKeys && lead >= kKeys - 1) return;
+    unrolled<Scores::kOwnRows>([&](int r) {
+      // The row's visible columns, counted from this lane's first.
+      const int q = query(r, 0), k = key(r, 0);
+      const int begin = kByKeys ? k - q - lead : 0;
+      const int end =
+          kByKeys ? (k < keys ? queries - q : 0) : (q < queries ? min(keys, q + lead + 1) - k : 0);
+      unrolled<Scores::kOwnCols>([&](int c) {
+        const int col = Scores::col(c) - Scores::col(0);
+        scores(r, c) = begin <= col && col < end ? scores(r, c) : -kInfinity;
+      });
+    });
+  }
+
+  // Calls body(r, c, what dropout multiplies that element by). Work that reads an element before
+  // and after dropout belongs in one body: across the branch, the compiler would keep both values.
+  template <class Body>
+  FF_DEVICE void each_with_dropout(Body body) const {
+    // Query by query, because each has a generator to set up.
+    const auto sweep = [&](auto factors_of_query) {
+      unrolled<kByKeys ? Scores::kOwnCols : Scores::kOwnRows>([&](int q) {
+        const auto factor = factors_of_query(query(q, q));
+        unrolled<kByKeys ? Scores::kOwnRows : Scores::kOwnCols>(
+            [&](int k) { body(kByKeys ? k : q, kByKeys ? q : k, factor(key(k, k))); });
+      });
+    };
+    if (!args_.dropout) return sweep([](int) { return [](int) { return 1.f; }; });
+    const std::uint64_t seed = *args_.dropout.seed;
+    const Index first_row = head_.flat(args_, first_query_);
+    sweep([&](int query) {
+      return [this, random = RowGenerator(seed, first_row + query)](int key) {
+        return keep_factor(args_.dropout, random, first_key_ + key);
+      };
+    });
+  }
+
+  // An element's place in the tile.
+  static FF_DEVICE int query(int r, int c) {
+    return kByKeys ? Scores::col(c) : B::warp_row() + Scores::row(r);
+  }
+  static FF_DEVICE int key(int r, int c) {
+    return kByKeys ? B::warp_row() + Scores::row(r) : Scores::col(c);
+  }
+
+ private:
+  // Returns whether this thread saw a visible key. What lies beyond the edges is left unwritten.
+  template <int W>
+  FF_DEVICE bool copy_mask(const Matrix& mask) const {
+    const int rows = mask.row_stride == 0 ? 1 : min(kQueries, head_.queries.count - first_query_);
+    const int col = threadIdx.x % (kKeys / W) * W;
+    bool visible = false;
+    if (col >= head_.keys.count - first_key_) return false;
+    FF_ROLLED
+    for (int row = threadIdx.x / (kKeys / W); row < rows; row += B::kThreads / (kKeys / W)) {
+      const Pack<W> bias =
+          decode_mask(fetch_mask<W>(mask, first_query_ + row, first_key_ + col), mask.dtype);
+      store_floats(bias_ + row * kPitch + col, bias);
+      unrolled<W>([&](int i) { visible |= bias[i] != -kInfinity; });
+    }
+    return visible;
+  }
+
+  const Attention& args_;
+  const Head& head_;
+  int first_query_, first_key_;
+  float* bias_;
+};
+
+// Shared memory is a `Storage`, and then the Scorer's floats.
+template <class Storage>
+FF_DEVICE float* floats_after() {
+  return reinterpret_cast<float*>(shared_memory() + sizeof(Storage));
+}
+
+}  // namespace ff::cuda

@@ -1,0 +1,185 @@
+// Flash attention's forward, for dense and packed input.
+#include "cuda/attention.cuh"
+
+namespace ff::cuda {
+namespace {
+
+// With 32 rows a warp, each ldmatrix of keys or values feeds four mma, which is what shared memory
+// can keep up with. A thread then holds kWidth sums of the output and kStep scores.
+template <class T, int kWidth>
+using Forward =
+    std::conditional_t<std::is_same_v<T, float>, Blocking<T, kWidth, 4, 16, kWidth <= 64 ? 32 : 16>,
+                       Blocking<T, kWidth, 4, 32, kWidth <= 64 ? 64 : 32>>;
+
+template <class B>
+struct Storage {
+  typename B::KeptTile queries;
+  typename B::StepTile keys[2], values[2];
+};
+
+// A head is cut into `parts` tiles of queries. With `pieces` it has one query, and is cut into
+// shares of its keys instead, whose results `join_pieces` puts together.
+struct Parameters {
+  Attention args;
+  unsigned parts;
+  float* pieces;
+};
+
+// Before normalisation.
+struct Piece {
+  float largest, total, values[kWidestHead];
+};
+
+// Kept apart, because one log-sum-exp would lose the sum beside a score of finfo.min.
+FF_DEVICE void store_statistics(const Attention& args, const Head& head, int query, float largest,
+                                float total) {
+  if (!args.stats || query >= head.queries.count) return;
+  const Matrix stats = head.per_query(args.stats);
+  *reinterpret_cast<float*>(stats.at(query, 0)) = largest;
+  *reinterpret_cast<float*>(stats.at(query, 1)) = total;
+}
+
+template <class B>
+__global__ void __launch_bounds__(B::kThreads, 2)
+    attention_forward(const __grid_constant__ Parameters parameters) {
+  using Scores = typename B::Scores;
+  using Result = typename B::Result;
+  const Attention& args = parameters.args;
+  auto& shared = *reinterpret_cast<Storage<B>*>(shared_memory());
+  const unsigned flat_head = blockIdx.x / parameters.parts, heads = args.query.heads;
+  const int parts = parameters.parts, part = blockIdx.x % parts;
+  const Head head(args, flat_head / heads, flat_head % heads);
+  // The longest causal rows start first.
+  const int first_query = parameters.pieces ? 0 : (parts - 1 - part) * B::kRows;
+  if (first_query >= head.queries.count) return;
+  int first_step = 0, steps = ceil_div(head.keys_seen(args, first_query + B::kRows), B::kStep);
+  if (parameters.pieces) {
+    const int share = (steps + parts - 1) / parts;
+    first_step = part * share;
+    steps = max(0, min(share, steps - first_step));
+  }
+  // A warp past the last query only helps to load. Of a causal tile, each sees its own part.
+  const int warp_query = first_query + B::warp_row();
+  const int warp_keys =
+      warp_query < head.queries.count ? head.keys_seen(args, warp_query + B::kWarpRows) : 0;
+
+  const Exponential exp(args);
+  typename B::StepReader keys(head.per_key(args.key), first_step * B::kStep);
+  typename B::StepReader values(head.per_key(args.value), first_step * B::kStep);
+  Result gathered;
+  float largest[Scores::kOwnRows],
+      total[Scores::kOwnRows] = {};  // totals are per lane until the end
+  unrolled<Scores::kOwnRows>([&](int r) { largest[r] = -kInfinity; });
+
+  B::start_loading(shared.queries, head.per_query(args.query), first_query);
+  const auto load = [&](int stage, int) {
+    keys.start_next(shared.keys[stage]);
+    values.start_next(shared.values[stage]);
+  };
+  pipeline<2>(steps, load, [&](int stage, int step) {
+    const int first_key = (first_step + step) * B::kStep;
+    const Scorer<B, false> scorer(args, head, first_query, first_key, floats_after<Storage<B>>());
+    if (!scorer.load_bias() || first_key >= warp_keys) return;
+    Scores scores;
+    scores.add_product(shared.queries, B::warp_row(), shared.keys[stage]);
+    scorer.finish(scores);
+    // Any shift near the largest score serves, so the sums are rescaled only when one is far above
+    // it.
+    float grown[Scores::kOwnRows];
+    bool is_moderate = true;
+    unrolled<Scores::kOwnRows>([&](int r) {
+      grown[r] = largest[r];
+      unrolled<Scores::kOwnCols>([&](int c) { grown[r] = fmaxf(grown[r], scores(r, c)); });
+      is_moderate &= exp.is_moderate(grown[r], largest[r]);
+    });
+    if (!__all_sync(kAllLanes, is_moderate)) {
+      unrolled<Scores::kOwnRows>([&](int r) {
+        grown[r] = quad_max(grown[r]);
+        const float correction = exp(largest[r], shift_for(grown[r]));
+        unrolled<Result::kOwnCols>([&](int c) { gathered(r, c) *= correction; });
+        total[r] *= correction;
+        largest[r] = grown[r];
+      });
+    }
+    float sums[Scores::kOwnRows] = {};
+    scorer.each_with_dropout([&](int r, int c, float kept) {
+      const float weight = exp(scores(r, c), shift_for(largest[r]));
+      sums[r] += weight;
+      scores(r, c) = weight * kept;
+    });
+    unrolled<Scores::kOwnRows>([&](int r) { total[r] += sums[r]; });
+    gathered.add_product(scores, shared.values[stage]);
+  });
+
+  if (warp_query >= head.queries.count) return;
+  unrolled<Scores::kOwnRows>([&](int r) { total[r] = quad_sum(total[r]); });
+  if (parameters.pieces) {
+    if (threadIdx.x >= 4) return;
+    Piece& piece = reinterpret_cast<Piece*>(parameters.pieces)[blockIdx.x];
+    if (threadIdx.x == 0) piece.largest = largest[0], piece.total = total[0];
+    unrolled<Result::kOwnCols>([&](int c) { piece.values[Result::col(c)] = gathered(0, c); });
+    return;
+  }
+  unrolled<Scores::kOwnRows>([&](int r) {
+    if (threadIdx.x % 4 == 0)
+      store_statistics(args, head, warp_query + Scores::row(r), largest[r], total[r]);
+    const float factor = normalizer(total[r]);
+    unrolled<Result::kOwnCols>([&](int c) { gathered(r, c) *= factor; });
+  });
+  gathered.store(shared.queries, B::warp_row(), head.per_query(args.out), first_query);
+}
+
+// A block for each head, and a thread for each column of its one row.
+__global__ void __launch_bounds__(kWidestHead)
+    join_pieces(const __grid_constant__ Parameters parameters) {
+  const Attention& args = parameters.args;
+  const unsigned heads = args.query.heads;
+  const Head head(args, blockIdx.x / heads, blockIdx.x % heads);
+  if (head.queries.count == 0) return;
+  const Piece* pieces =
+      reinterpret_cast<const Piece*>(parameters.pieces) + Index{blockIdx.x} * parameters.parts;
+  const bool has_column = threadIdx.x < args.out.first.cols;
+  const Exponential exp(args);
+  float largest = -kInfinity, total = 0, gathered = 0;
+  for (unsigned i = 0; i < parameters.parts; ++i) largest = fmaxf(largest, pieces[i].largest);
+  for (unsigned i = 0; i < parameters.parts; ++i) {
+    const float correction = exp(pieces[i].largest, shift_for(largest));
+    total += pieces[i].total * correction;
+    if (has_column) gathered += pieces[i].values[threadIdx.x] * correction;
+  }
+  if (has_column)
+    store(head.per_query(args.out), 0, threadIdx.x, Pack<1>{gathered * normalizer(total)});
+  if (threadIdx.x == 0) store_statistics(args, head, 0, largest, total);
+}
+
+// One query a head would leave most of the card idle, so its keys are shared out.
+Index key_shares(const Attention& args, Index heads, const Card& card) {
+  constexpr Index kMostShares = 32, kLeastKeys = 128;
+  if (longest_query(args) != 1) return 1;
+  return min(min(ceil_div(4 * card.multiprocessors, heads), args.max_keys / kLeastKeys),
+             kMostShares);
+}
+
+}  // namespace
+
+void run(const Attention& args, Context& context) {
+  const Index heads = args.sequences * args.query.heads;
+  if (heads == 0) return;
+  with_head_type(args, [&]<class T, int kWidth>() {
+    using B = Forward<T, kWidth>;
+    const Index shares = key_shares(args, heads, context.card);
+    const Index parts = shares > 1 ? shares : ceil_div(longest_query(args), B::kRows);
+    float* pieces =
+        shares > 1 ? context.scratch(heads * parts * sizeof(Piece) / sizeof(float)) : nullptr;
+    const Parameters parameters{args, static_cast<unsigned>(parts), pieces};
+    launch(attention_forward<B>, heads * parts, B::kThreads,
+           sizeof(Storage<B>) + Scorer<B, false>::shared_bytes(args), parameters, context);
+    if (pieces) launch(join_pieces, heads, kWidestHead, 0, parameters, context);
+  });
+}
+
+const char* tensor_core_problem() {
+  return problem_with(reinterpret_cast<const void*>(join_pieces));
+}
+
+}  // namespace ff::cuda

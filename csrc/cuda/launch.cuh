@@ -1,0 +1,49 @@
+// Starting a kernel, and the little that every kernel uses.
+#pragma once
+
+#include <limits>
+
+#include "cuda/hardware.cuh"
+#include "cuda/kernels.h"
+
+namespace ff::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kAllLanes = 0xffffffff;
+inline constexpr float kLog2e = 1.4426950408889634f;
+
+// Beside the 64-bit ones, which cost a GPU twice as much.
+using ff::max;
+using ff::min;
+FF_INLINE constexpr int min(int a, int b) { return a < b ? a : b; }
+FF_INLINE constexpr int max(int a, int b) { return a > b ? a : b; }
+
+// Throws unless `status` is success.
+void check(cudaError_t status, const char* what);
+// Throws what becomes a ValueError in Python, unless `condition` holds.
+void require(bool condition, const char* problem);
+// Why the current device cannot run `kernel`, or null.
+const char* problem_with(const void* kernel);
+
+// Grids are flat, because a second axis ends at 65,535.
+template <class Parameters>
+void launch(void (*kernel)(Parameters), Index blocks, dim3 threads, Index shared_bytes,
+            const Parameters& parameters, const Context& context) {
+  if (blocks == 0) return;
+  require(blocks <= std::numeric_limits<int>::max(), "the input needs more than 2^31 blocks");
+  if (shared_bytes > 48 << 10) {
+    // The card's limit and not this call's need, so that another thread's call cannot lower it.
+    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                               cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               context.card.shared_bytes),
+          "asking for shared memory");
+  }
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(blocks);
+  config.blockDim = threads;
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = static_cast<cudaStream_t>(context.stream);
+  check(start(kernel, config, parameters), "launching a kernel");
+}
+
+}  // namespace ff::cuda

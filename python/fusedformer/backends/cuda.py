@@ -1,0 +1,119 @@
+"""The kernels of csrc/cuda, and which products they leave to cuBLAS."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.backends import cuda_library, torch_products
+from fusedformer.backends.private_ops import private_op
+
+cuda_library.load()
+_this = sys.modules[__name__]
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    return private_op(f"{name}_cuda")
+
+
+def _kernel_with_scratch(name: str) -> Callable[..., None]:
+    kernel = _kernel(name)
+
+    def run(*args: Any) -> None:
+        try:
+            kernel(*args)
+        except MemoryError:  # C++ cannot raise the type that torch's users catch
+            raise torch.OutOfMemoryError(f"CUDA out of memory in fusedformer's {name}") from None
+
+    return run
+
+
+softmax_forward = _kernel("softmax_forward")
+softmax_backward = _kernel("softmax_backward")
+add_norm_forward = _kernel("add_norm_forward")
+add_norm_backward = _kernel_with_scratch("add_norm_backward")
+activation_forward = _kernel("activation_forward")
+activation_backward = _kernel_with_scratch("activation_backward")
+attention_forward = _kernel_with_scratch("attention_forward")
+softmax_direct = _kernel("softmax_direct")
+add_norm_direct = _kernel("add_norm_direct")
+_attention_direct = _kernel("attention_direct")
+_linear_direct = _kernel("linear_direct")
+_attention_backward = _kernel_with_scratch("attention_backward")
+_linear = _kernel("linear")
+_qkv = _kernel("qkv")
+_hidden_backward = _kernel_with_scratch("hidden_backward")
+
+matmul = torch_products.matmul
+
+# Multiply-adds that take an H100 about as long as two more calls of cuBLAS take its host.
+_LAUNCH_BOUND = 1 << 32
+
+
+def _can_multiply(x: Tensor) -> bool:
+    return x.dtype is not torch.float32 and cuda_library.problem(x.get_device(), True) is None
+
+
+def linear_direct(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor | None:
+    return _linear_direct(x, weight, bias, activation) if activation and _can_multiply(x) else None
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, pre: Tensor | None, activation: int
+) -> None:
+    if activation and _can_multiply(x):
+        _linear(x.contiguous(), weight, bias, out, pre, activation)
+    else:
+        torch_products.linear(_this, x, weight, bias, out, pre, activation)
+
+
+def qkv(x: Tensor, *tensors: Any) -> None:
+    if _can_multiply(x) and 3 * x.numel() * len(tensors[0]) <= _LAUNCH_BOUND:
+        _qkv(x.contiguous(), *tensors)
+    else:
+        torch_products.qkv(x, *tensors)
+
+
+def feed_forward(x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, *rest: Any) -> None:
+    if not _can_multiply(x):
+        torch_products.feed_forward(_this, x, w1, b1, w2, *rest)
+        return
+    b2, up, seed, out, pre, gate, activation, dropout_p = rest
+    hidden = x.new_empty((x.shape[:-1].numel(), len(w1)))
+    if up is not None:  # each element of the gate is read just before its place is written
+        gate = torch_products.product(x, up, None, hidden if gate is None else gate)
+    _linear(x.contiguous(), w1, b1, hidden, pre, activation, gate, seed, dropout_p)
+    torch_products.product(hidden, w2, b2, out)
+
+
+def hidden_backward(grad_out: Tensor, *rest: Any) -> None:
+    if _can_multiply(grad_out):
+        _hidden_backward(grad_out.contiguous(), *rest)
+    else:
+        torch_products.hidden_backward(matmul, activation_backward, grad_out, *rest)
+
+
+def attention_direct(*args: Any) -> Tensor | None:
+    try:
+        return _attention_direct(*args)
+    except MemoryError:
+        return None
+
+
+def attention_backward(
+    grad_out: Tensor, saved: tuple[Any, ...], grads: list[Any], *options: Any
+) -> None:
+    if saved[0].shape[1] == 0:  # keys that no head of queries reads
+        torch._foreach_zero_([grad for grad in grads if grad is not None])
+        return
+    grad_bias = written = grads[3]
+    if grad_bias is not None:
+        written = grad_bias if grad_bias.is_contiguous() else grad_bias.new_empty(grad_bias.shape)
+    is_table = written is not None and saved[4] is not None
+    _attention_backward(
+        grad_out, *saved, *grads[:3], written[:, None] if is_table else written, *options
+    )
+    if written is not grad_bias:
+        grad_bias.copy_(written)

@@ -1,0 +1,44 @@
+"""Loading the library of CUDA kernels, and asking it what a card can run."""
+
+import ctypes
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+from fusedformer.backends.cpu import extension
+
+_spec = None if extension.cuda_obstacle else find_spec("fusedformer._cuda")
+path: str | None = _spec.origin if _spec and torch.version.cuda else None
+
+
+def absence() -> str | None:
+    """Why this installation has no CUDA backend, if it has none."""
+    if path is not None:
+        return None
+    if extension.cuda_obstacle:
+        return f"not built, because {extension.cuda_obstacle}"
+    return "its library is missing" if _spec is None else "this torch was built without CUDA"
+
+
+@cache
+def load() -> ctypes.CDLL:
+    """Loading it registers its ops."""
+    library = ctypes.CDLL(path)
+    library.ff_cuda_build.restype = library.ff_cuda_problem.restype = ctypes.c_char_p
+    return library
+
+
+def description() -> str:
+    return absence() or f"built with {load().ff_cuda_build().decode()}"
+
+
+@cache
+def problem(device_index: int, tensor_cores: bool) -> str | None:
+    """Why a card cannot run the tensor-core kernels, or else the others, if it cannot. It may be
+    older than all the code that was built, or its driver may be older than the compiler."""
+    if path is None:
+        return absence()
+    with torch.cuda.device(device_index):
+        message = load().ff_cuda_problem(tensor_cores)
+    return None if message is None else message.decode()
