@@ -125,6 +125,7 @@ struct EncoderLayer {
   Dense query, key, value, output, expand, contract;
   Norm norm1, norm2;
   MatrixGrid mask;
+  Matrix relative_bias;  // (heads, 2 * length - 1)
   const Index* offsets;
   Index sequences, length, head_size;
   float scale;
