@@ -19,9 +19,9 @@ void encoder_layer(Tensor x, Tensor wq, OptionalTensor bq, OptionalTensor wk, Op
                    OptionalTensor wv, OptionalTensor bv, Tensor wo, OptionalTensor bo,
                    OptionalTensor gain1, OptionalTensor shift1, Tensor w1, OptionalTensor b1,
                    Tensor w2, OptionalTensor b2, OptionalTensor gain2, OptionalTensor shift2,
-                   OptionalTensor mask, OptionalTensor cu_seq, Tensor out, int64_t head_size,
-                   double scale, bool is_causal, double eps1, double eps2, int64_t activation,
-                   bool norm_first) {
+                   OptionalTensor relative_bias, OptionalTensor mask, OptionalTensor cu_seq,
+                   Tensor out, int64_t head_size, double scale, bool is_causal, double eps1,
+                   double eps2, int64_t activation, bool norm_first) {
   require(x.dim() == 3, "x", "must be (samples, tokens, width)");
   require(wk.has_value() == wv.has_value(), "wk and wv", "go together");
   cpu::EncoderLayer args{};
@@ -58,7 +58,9 @@ void encoder_layer(Tensor x, Tensor wq, OptionalTensor bq, OptionalTensor wk, Op
     args.length = 0;
     for (Index i = 0; i < args.sequences; ++i)
       args.length = cpu::max(args.length, offsets[i + 1] - offsets[i]);
+    args.relative_bias = FF_INPUT(relative_bias).matrix(inner / head_size, 2 * args.length - 1);
   } else {
+    require(!relative_bias, "relative_bias", "needs cu_seq");
     args.mask = FF_MASK(mask).grid(args.sequences, inner / head_size, args.length, args.length);
   }
   args.head_size = head_size;
@@ -75,7 +77,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
   m.def(
       "encoder_layer_cpu(Tensor x, Tensor wq, Tensor? bq, Tensor? wk, Tensor? bk, Tensor? wv, "
       "Tensor? bv, Tensor wo, Tensor? bo, Tensor? gain1, Tensor? shift1, Tensor w1, Tensor? b1, "
-      "Tensor w2, Tensor? b2, Tensor? gain2, Tensor? shift2, Tensor? mask, Tensor? cu_seq, "
+      "Tensor w2, Tensor? b2, Tensor? gain2, Tensor? shift2, Tensor? relative_bias, Tensor? mask, "
+      "Tensor? cu_seq, "
       "Tensor(a!) out, int head_size, float scale, bool is_causal, float eps1, float eps2, "
       "int activation, bool norm_first) -> ()");
 }

@@ -74,6 +74,7 @@ void attend(const EncoderLayer& args, Range sequences, const Matrix (&qkv)[3]) {
   attention.value = by_heads(qkv[2]);
   attention.mask = args.mask;
   attention.mask.first = args.mask.at(sequences.begin, 0);
+  attention.relative_bias = args.relative_bias;
   attention.query_offsets = attention.key_offsets =
       args.offsets ? args.offsets + sequences.begin : nullptr;
   attention.sequences = sequences.size();

@@ -155,7 +155,7 @@ def test_a_decoder_generates_the_same_tokens(options, skip_padding):
     assert torch.equal(
         *(model.generate(**batch("left"), max_new_tokens=6, **options) for model in models)
     )
-    assert "it is a decoder layer" in ff.explain(models[0])
+    assert "layer.* (3): fused" in ff.explain(models[0])
 
 
 def test_cross_attention():

@@ -1,59 +1,117 @@
-from fusedformer.models.family import Family, Layout
+"""BERT, and the families that have its layers under other names."""
 
-BERT = Family(
-    name="BERT",
-    module="transformers.models.bert.modeling_bert",
-    encoder_class="BertEncoder",
-    encoder=Layout({}, layers="layer"),
-    layer_class="BertLayer",
-    layer=Layout(
+from fusedformer.models.family import Description, Encoder, Family, Layer, PoolingHead, TokenHead
+from fusedformer.models.layout import Layout
+
+
+def _attention(prefix: str, path: str, kind: str) -> Layout:
+    return Layout(
         {
-            "attention": "BertAttention",
-            "attention.self": "BertSelfAttention",
-            "attention.output": "BertSelfOutput",
-            "intermediate": "BertIntermediate",
-            "output": "BertOutput",
+            path: f"{prefix}Attention",
+            f"{path}.self": f"{prefix}{kind}Attention",
+            f"{path}.output": f"{prefix}SelfOutput",
         },
-        attention="attention.self",
-        query="attention.self.query",
-        key="attention.self.key",
-        value="attention.self.value",
-        projection="attention.output.dense",
-        attention_dropout="attention.output.dropout",
-        norm1="attention.output.LayerNorm",
+        module=f"{path}.self",
+        query=f"{path}.self.query",
+        key=f"{path}.self.key",
+        value=f"{path}.self.value",
+        head_size=f"{path}.self.attention_head_size",
+        scale=f"{path}.self.scaling",
+        weights_dropout=f"{path}.self.dropout.p",
+        output=f"{path}.output.dense",
+        dropout=f"{path}.output.dropout",
+        norm=f"{path}.output.LayerNorm",
+    )
+
+
+def feed_forward(prefix: str) -> Layout:
+    return Layout(
+        {"intermediate": f"{prefix}Intermediate", "output": f"{prefix}Output"},
         expand="intermediate.dense",
         activation="intermediate.intermediate_act_fn",
         contract="output.dense",
-        output_dropout="output.dropout",
-        norm2="output.LayerNorm",
-    ),
-    head_size="attention_head_size",
-    token_head_class="BertLMPredictionHead",
-    token_head=Layout(
-        {"transform": "BertPredictionHeadTransform"},
-        dense="transform.dense",
-        activation="transform.transform_act_fn",
-        norm="transform.LayerNorm",
-        decoder="decoder",
-    ),
-    pooling_head_classes=(
-        "BertForSequenceClassification",
-        "BertForMultipleChoice",
-        "BertForNextSentencePrediction",
-    ),
-    pooling_head=Layout({"bert": "BertModel", "bert.pooler": "BertPooler"}, encoder="bert.encoder"),
-    known_parameters=frozenset(
-        {
-            "self",
-            "hidden_states",
-            "input_tensor",
-            "attention_mask",
-            "encoder_hidden_states",
-            "encoder_attention_mask",
-            "past_key_values",
-            "cache",
-            "use_cache",
-            "kwargs",
-        }
-    ),
+        dropout="output.dropout",
+        norm="output.LayerNorm",
+    )
+
+
+def pooler_head(prefix: str, base: str) -> PoolingHead:
+    containers = {base: f"{prefix}Model", f"{base}.pooler": f"{prefix}Pooler"}
+    return PoolingHead(Layout(containers, stack=f"{base}.encoder"))
+
+
+def reader_head(prefix: str, base: str, reader: str, reader_class: str) -> PoolingHead:
+    layout = Layout({base: f"{prefix}Model"}, stack=f"{base}.encoder", reader=reader)
+    return PoolingHead(layout, prefix + reader_class)
+
+
+def _family(
+    name: str,
+    folder: str,
+    prefix: str,
+    heads: dict[str, Description],
+    projections: dict[str, tuple[str, ...]],
+) -> Family:
+    classes = {
+        "Layer": Layer(
+            _attention(prefix, "attention", "Self"),
+            feed_forward(prefix),
+            _attention(prefix, "crossattention", "Cross"),
+        ),
+        "Encoder": Encoder(Layout({}, layers="layer")),
+        **heads,
+    }
+    return Family(
+        name,
+        folder,
+        {prefix + cls: description for cls, description in classes.items()},
+        {prefix + cls: paths for cls, paths in projections.items()},
+        {f"{prefix}Model": Layout({}, stack="encoder")},
+    )
+
+
+def _roberta(name: str, folder: str, prefix: str) -> Family:
+    classifier = reader_head(prefix, "roberta", "classifier", "ClassificationHead")
+    heads: dict[str, Description] = {
+        "ForSequenceClassification": classifier,
+        "ForMultipleChoice": pooler_head(prefix, "roberta"),
+    }
+    return _family(name, folder, prefix, heads, {"LMHead": ("dense", "decoder")})
+
+
+BERT = _family(
+    "BERT",
+    "bert",
+    "Bert",
+    {
+        "LMPredictionHead": TokenHead(
+            Layout(
+                {"transform": "BertPredictionHeadTransform"},
+                dense="transform.dense",
+                activation="transform.transform_act_fn",
+                norm="transform.LayerNorm",
+                decoder="decoder",
+            )
+        ),
+        "ForSequenceClassification": pooler_head("Bert", "bert"),
+        "ForMultipleChoice": pooler_head("Bert", "bert"),
+        "ForNextSentencePrediction": pooler_head("Bert", "bert"),
+    },
+    {},
+)
+ROBERTA = _roberta("RoBERTa", "roberta", "Roberta")
+XLM_ROBERTA = _roberta("XLM-RoBERTa", "xlm_roberta", "XLMRoberta")
+ELECTRA = _family(
+    "ELECTRA",
+    "electra",
+    "Electra",
+    {
+        "ForSequenceClassification": reader_head(
+            "Electra", "electra", "classifier", "ClassificationHead"
+        ),
+        "ForMultipleChoice": reader_head(
+            "Electra", "electra", "sequence_summary", "SequenceSummary"
+        ),
+    },
+    {"ForMaskedLM": ("generator_lm_head",), "ForCausalLM": ("generator_lm_head",)},
 )

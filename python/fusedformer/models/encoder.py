@@ -1,73 +1,77 @@
-"""Skipping padding around a Hugging Face encoder's own loop over its layers."""
+"""Skipping padding in an encoder that is given hidden states, which can stay packed throughout."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedformer.models.fused_module import FusedModule
-from fusedformer.models.layer import FusedLayer, PaddingPlan, requests, takes_packed_tokens
-from fusedformer.nn.inspection import is_observed
+from fusedformer.models.attention import is_decoder
+from fusedformer.models.family import Encoder
+from fusedformer.models.fused_module import Call
+from fusedformer.models.layer import Plan
+from fusedformer.models.reading import Reading
+from fusedformer.models.stack import FusedStack, pooled_layer
 from fusedformer.nn.packing import Packing, can_pack, read_if
 
 
-class FusedEncoder(FusedModule):
-    config: Any
-    skip_padding: bool | None = None
+class FusedEncoder(FusedStack):
+    _description: Encoder
 
-    def forward(
-        self,
-        hidden_states: Tensor,
-        attention_mask: Any = None,
-        *args: Any,
-        fusedformer_pooled: bool = False,
-        **kwargs: Any,
-    ) -> Any:
-        """`fusedformer_pooled` is a task head's word that it reads only each first token."""
-        run = super().forward
-        x, mask = hidden_states, attention_mask
-        pooled = fusedformer_pooled and self.skip_padding is not False
-        zeroes = self.skip_padding is True and mask is not None
-        if not (pooled or zeroes) or not _is_token_mask(mask, x):
-            return run(x, mask, *args, **kwargs)
+    def _skip(self, call: Call, reading: Reading | None) -> Any:
+        x, mask = call["hidden_states"], call.get("attention_mask")
+        zeroes = bool(self.skip_padding) and mask is not None
+        is_pooled = reading in (Reading.FIRST, Reading.FIRST_REAL)
+        if not (is_pooled or mask is not None) or not _is_token_mask(mask, x):
+            return self._run(call)
+        checked, obstacle = self.check_layers(call)
+        real = _real_tokens(mask, x) if can_pack(x) and (obstacle is None or zeroes) else None
+        packing = None if real is None else Packing(real, x.device, keep_first=True)
+        has_bias = self._description.relative_bias is not None
+        plan = Plan(packing)
 
-        layers = list(self.family.encoder.find(self)["layers"])
-        whole_stack = self.packing_obstacle(args, kwargs) is None
-        packing = None
-        if can_pack(x) and (whole_stack or zeroes):
-            real = _real_tokens(mask, x)
-            packing = None if real is None else Packing(real, x.device, keep_first=True)
-        if whole_stack and packing is not None:
-            pooled = pooled and layers.count(layers[-1]) == 1  # a shared layer also runs earlier
-            plan = PaddingPlan(packing, pooled_layer=layers[-1] if pooled else None)
-            out = run(packing.pack(x), None, *args, fusedformer_plan=plan, **kwargs)
-            last = out.last_hidden_state
-            out.last_hidden_state = last.transpose(0, 1) if pooled else packing.unpack(last)
-            return out
+        if real is not None and packing is not None and obstacle is None:
+            plan.checked = checked
+            if reading is Reading.FIRST or (is_pooled and real[:, 0].all()):
+                plan.pooled_layer = pooled_layer(self._layers())
+            if not has_bias or packing.keeps_distances():
+                return self._run_packed(x, packing, plan, call)
+            return self._run(call | self._keywords(plan))
         if not zeroes:
-            return run(x, mask, *args, **kwargs)
+            return self._run(call)
 
         # Something sees the layers' outputs, so those keep their shape, with zeros for padding.
-        dropped = ~_visible(mask).any(1).any(1).expand(x.shape[:2])[..., None]
+        dropped = ~_visible(call["attention_mask"]).any(1).any(1).expand(x.shape[:2])[..., None]
         dropped = dropped & (torch.arange(x.shape[1], device=x.device) > 0)[:, None]
-        if all(isinstance(layer, FusedLayer) for layer in layers):
-            kwargs["fusedformer_plan"] = PaddingPlan(packing, dropped)
-        out = run(x.masked_fill(dropped, 0), mask, *args, **kwargs)
-        out.last_hidden_state = out.last_hidden_state.masked_fill(dropped, 0)
-        return out
+        plan.dropped, plan.packs_attention = dropped, not (has_bias or self.decodes())
+        out = self._run(call | self._keywords(plan) | {"hidden_states": x.masked_fill(dropped, 0)})
+        return _change_states(out, lambda last: last.masked_fill(dropped, 0))
 
-    def packing_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        """Why the tokens cannot stay packed from the first layer to the last, if they cannot."""
-        if requests(self.config, kwargs, "output_hidden_states"):
-            return "hidden states are returned"
-        layers = self.family.encoder.find(self)["layers"]
-        for index, layer in enumerate(layers):
-            parts = self.family.layer.find(layer)
-            if not isinstance(layer, FusedLayer) or layer.obstacle(parts, args, kwargs) is not None:
-                return f"layer {index} is not fully fused"
-            if is_observed(layer) or not takes_packed_tokens(parts):
-                return f"layer {index} has a hook or an unknown module"
-        return None if len(layers) else "there are no layers"
+    def _run_packed(self, x: Tensor, packing: Packing, plan: Plan, call: Call) -> Any:
+        """Packs, runs the layers and unpacks. To the encoder's own code, each token is a sample."""
+        plan.stays_packed = plan.packs_attention = True
+        if (relative_bias := self._description.relative_bias) is not None:
+            plan.relative_bias = relative_bias(self, packing.max_q)
+        tokens = packing.pack(x).transpose(0, 1)
+        out = self._run(
+            call | {"hidden_states": tokens, "attention_mask": None, "fusedformer_plan": plan}
+        )
+        if plan.pooled_layer is not None:
+            return out
+        return _change_states(out, lambda last: packing.unpack(last.transpose(0, 1)))
+
+    def check_layers(self, call: Call) -> Any:
+        checked, obstacle = super().check_layers(call)
+        if obstacle is None and any(is_decoder(x.attention["module"]) for x in checked.values()):
+            obstacle = "it is a decoder"
+        return checked, obstacle
+
+
+def _change_states(out: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(out, tuple):
+        return change(out[0]), *out[1:]
+    out.last_hidden_state = change(out.last_hidden_state)
+    return out
 
 
 def _is_token_mask(mask: Any, x: Tensor) -> bool:

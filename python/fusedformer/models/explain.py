@@ -2,17 +2,25 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
 from fusedformer import backends
-from fusedformer.models.encoder import FusedEncoder
-from fusedformer.models.families import FAMILIES
-from fusedformer.models.fuse import fusable_as, refusal
-from fusedformer.models.heads import FusedPoolingHead, FusedTokenHead
+from fusedformer.models.families import SUPPORTED
+from fusedformer.models.family import Generator, PoolingHead
+from fusedformer.models.fuse import fusable_as, projections, refusal
+from fusedformer.models.heads import (
+    FusedGenerator,
+    FusedPoolingHead,
+    FusedProjection,
+    FusedTokenHead,
+)
 from fusedformer.models.layer import FusedLayer
-from fusedformer.nn.inspection import activation_name, is_plain
+from fusedformer.models.sentence_encoder import FusedSentenceEncoder
+from fusedformer.models.stack import FusedStack
+from fusedformer.nn.inspection import has_kernel
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
 from fusedformer.nn.transformer_layers import TransformerDecoderLayer, TransformerEncoderLayer
 
@@ -20,6 +28,11 @@ _SKIPPED = "padding is skipped, and left as zeros"
 _NEVER = "padding is never skipped"
 _LEFT = "left to transformers, because "
 _NOT_YET = "not fused: call ff.fuse(model)"
+_SKIPS_FOR = {
+    FusedPoolingHead: "padding is skipped: only the first token is read",
+    FusedGenerator: "padding is skipped in generate, when that returns only tokens",
+    FusedSentenceEncoder: "padding is skipped in encode, when that returns sentence embeddings",
+}
 
 
 class Report(str):
@@ -31,19 +44,24 @@ class Report(str):
 
 def explain(model: nn.Module) -> Report:
     """A printable report on `model` as it is now, with whatever hooks and adapters it has."""
-    pooled = [m.pooled_encoder() for m in model.modules() if isinstance(m, FusedPoolingHead)]
+    modules: list[Any] = list(model.modules())
+    skips = {
+        module.unseen_stack(): status
+        for module in modules
+        for cls, status in _SKIPS_FOR.items()
+        if isinstance(module, cls)
+    }
+    heads = {projection for module in modules for projection in projections(module)}
     names: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, module in model.named_modules():
-        if (status := _status(module, pooled)) is not None:
+        status = _projection(module) if module in heads else _status(module, skips.get(module))
+        if status is not None:
             names[re.sub(r"(?<![^.])\d+(?![^.])", "*", name), status].append(name or "the model")
     lines = [f"{type(model).__name__}: {_backend(model)}"]
     for (pattern, status), group in names.items():
         lines.append(f"  {group[0] if len(group) == 1 else f'{pattern} ({len(group)})'}: {status}")
     if not names:
-        supported = ", ".join(family.name for family in FAMILIES)
-        lines.append(
-            f"  nothing to fuse: no Hugging Face {supported} or torch.nn Transformer modules"
-        )
+        lines.append(f"  nothing to fuse: no {SUPPORTED} or torch.nn Transformer modules")
     return Report("\n".join(lines))
 
 
@@ -56,17 +74,20 @@ def _backend(model: nn.Module) -> str:
     return "; ".join(sorted(described)) or "no weights"
 
 
-def _status(module: Any, pooled: list[Any]) -> str | None:
-    if isinstance(module, FusedEncoder):
-        return _padding(module, any(module is encoder for encoder in pooled))
+def _projection(module: nn.Module) -> str:
+    if isinstance(module, FusedProjection):
+        return "fused"
+    return _NOT_YET if type(module) is nn.Linear else "not fused, because it is not an nn.Linear"
+
+
+def _status(module: Any, skip: str | None) -> str | None:
+    if isinstance(module, FusedStack):
+        return _padding(module, skip)
     if isinstance(module, FusedLayer):
-        parts = module.family.layer.find(module)
-        obstacle = module.obstacle(parts, (), {})
-        del parts["attention"]
-        return _LEFT + obstacle if obstacle else _fused(parts)
+        return _layer(module)
     if isinstance(module, FusedTokenHead):
-        obstacle = module.family.token_head.obstacle(module, module.family)
-        return _LEFT + obstacle if obstacle else _fused(module.family.token_head.find(module))
+        parts, obstacle = module._description.layout.read(module, module.family.module)
+        return _LEFT + obstacle if obstacle else _fused(module, parts.values())
     if isinstance(module, TransformerEncoder):
         return {
             True: _SKIPPED,
@@ -74,33 +95,31 @@ def _status(module: Any, pooled: list[Any]) -> str | None:
             None: "padding is skipped where torch would skip it",
         }[module.skip_padding]
     if isinstance(module, (TransformerEncoderLayer, TransformerDecoderLayer)):
-        parts = {
-            name: part
-            for name, part in module.named_children()
-            if not isinstance(part, nn.MultiheadAttention)
-        }
-        return _fused({**parts, "activation": module.activation})
+        others = [x for x in module.children() if not isinstance(x, nn.MultiheadAttention)]
+        return _fused(module, [*others, module.activation])
     if isinstance(module, tuple(DROP_INS.values())):
         return "fused"
     if isinstance(module, tuple(DROP_INS)):
         return (
             _NOT_YET if type(module) in DROP_INS else "not fused, because its class is a subclass"
         )
-    if (match := fusable_as(module)) is not None and not isinstance(module, FusedPoolingHead):
+    match = fusable_as(module)
+    if match is not None and not isinstance(match.description, (PoolingHead, Generator)):
         reason = refusal(module, match)
         return f"not fused, because {reason}" if reason else _NOT_YET
     return None
 
 
-def _fused(parts: dict[str, Any]) -> str:
-    called = [
-        name
-        for name, part in parts.items()
-        if not (
-            activation_name(part)
-            or any(is_plain(part, cls) for cls in (nn.Linear, nn.LayerNorm, nn.Dropout))
-        )
-    ]
+def _layer(layer: FusedLayer) -> str:
+    cross = layer._description.cross_attention
+    has_memory = cross is not None and cross.find(layer)["module"] is not None
+    found = layer.sublayers({"encoder_hidden_states": True} if has_memory else {})
+    return _LEFT + found.obstacle if found.obstacle else _fused(layer, found.modules())
+
+
+def _fused(owner: nn.Module, parts: Iterable[Any]) -> str:
+    paths: dict[Any, str] = {module: path for path, module in owner.named_modules()}
+    called = dict.fromkeys(paths.get(part, "activation") for part in parts if not has_kernel(part))
     return (
         f"fused around calls to {', '.join(called)} (a hook, an adapter or an unknown class)"
         if called
@@ -108,20 +127,16 @@ def _fused(parts: dict[str, Any]) -> str:
     )
 
 
-def _padding(encoder: FusedEncoder, is_pooled: bool) -> str:
-    if encoder.skip_padding is False:
+def _padding(stack: FusedStack, skip: str | None) -> str:
+    if stack.skip_padding is False:
         return _NEVER
-    obstacle = encoder.packing_obstacle((), {})
-    if encoder.skip_padding:
+    _, obstacle = stack.check_layers({})
+    if stack.skip_padding:
         return (
             _SKIPPED
             if obstacle is None
             else f"padding is left as zeros, but not skipped throughout, because {obstacle}"
         )
-    if not is_pooled:
+    if skip is None:
         return "padding is computed, because the caller can see it (skip_padding=True skips it)"
-    return (
-        "padding is skipped: only the first token is read"
-        if obstacle is None
-        else f"padding is computed, because {obstacle}"
-    )
+    return skip if obstacle is None else f"padding is computed, because {obstacle}"

@@ -1,78 +1,99 @@
 """How a family of Hugging Face models is described. Nothing here imports transformers."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 
-from fusedformer.nn.inspection import has_global_hooks, is_plain
+from fusedformer.models.layout import Layout
 
 
-class Layout:
-    """Where a module's parts are, by dotted path as in a `state_dict`.
+@dataclass(frozen=True)
+class Layer:
+    """A Transformer layer: a layout for each sublayer, with paths that start at the layer.
 
-    `containers` names the class of each submodule on the way to them, whose forward is bypassed.
+    Every sublayer has a `norm`, and may have a `dropout` before its residual addition. A dropout is
+    a module or a probability.
+
+    An attention has `module`, `output`, `head_size` and `weights_dropout`, and its projections are
+    `query`, `key` and `value`, or `stacked` for those that one module computes. It may have a
+    `scale`, and a `bias_table` if its module's `compute_bias` gives the stack's relative bias.
+
+    A feed-forward has `expand`, `activation` and `contract`, and may have `up` (the other factor of
+    a gated one) and `hidden_dropout`.
     """
 
-    def __init__(self, containers: dict[str, str], **parts: str) -> None:
-        self.containers, self.parts = containers, parts
-        # This is walked at every call, so each path is one step from a container found before it.
-        known = ["", *containers]
-        steps = [path.rpartition(".") for path in (*containers, *parts.values())]
-        steps_from = [(known.index(parent), name) for parent, _, name in steps]
-        self._container_steps, self._steps = steps_from[: len(containers)], steps_from
-
-    def find(self, module: nn.Module) -> dict[str, Any]:
-        """Each part by name, or None if it is missing."""
-        found = _walk(module, self._steps)[len(self.containers) :]
-        return dict(zip(self.parts, found, strict=True))
-
-    def find_containers(self, module: nn.Module) -> list[Any]:
-        return _walk(module, self._container_steps)
-
-    def obstacle(self, module: nn.Module, family: "Family") -> str | None:
-        """Why the containers' forwards cannot be bypassed, if they cannot."""
-        if has_global_hooks():
-            return "a global module hook is registered"
-        for (path, name), found in zip(
-            self.containers.items(), self.find_containers(module), strict=True
-        ):
-            cls = type(found)
-            if cls.__name__ != name or cls.__module__ != family.module or not is_plain(found, cls):
-                return f"{path} has a hook, or is not a plain {name}"
-        return None
+    attention: Layout
+    feed_forward: Layout
+    cross_attention: Layout | None = None
+    norm_first: bool = False
+    # Where the forward returns a tuple, the arguments that it hands back after the hidden states.
+    also_returns: tuple[str, ...] | None = None
+    # Keeps float16 finite, after the layer or else after each sublayer.
+    clamp: Callable[[Tensor], Tensor] | None = None
+    clamps_sublayers: bool = False
+    # The feed-forward's second product may be kept in float32 in a float16 model.
+    casts_hidden: bool = False
+    # Masked scores become the lowest finite value, so a query with no visible key sees all keys.
+    finite_mask: bool = False
 
 
-def _walk(module: nn.Module, steps: list[tuple[int, str]]) -> list[Any]:
-    found: list[Any] = [module]
-    for parent, name in steps:
-        if found[parent] is None:
-            found.append(None)
-            continue
-        state = found[parent].__dict__
-        found.append(state[name] if name in state else state["_modules"].get(name))
-    return found[1:]
+@dataclass(frozen=True)
+class Stack:
+    """A module that embeds its input, and then loops over `layers`. Any other part in the layout is
+    a module that sees the last layer's output."""
+
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Encoder(Stack):
+    """A stack that is given hidden states and a four-dimensional mask."""
+
+    # From the encoder and a length, the table that `ff.varlen_attention` takes.
+    relative_bias: Callable[[Any, int], Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class TokenHead:
+    """A language-model head of `dense`, `activation`, `norm` and `decoder`."""
+
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class PoolingHead:
+    """A task head that reads only each sample's first token from its `stack`. If a `reader` module
+    takes that token out, `reader_class` names its class."""
+
+    layout: Layout
+    reader_class: str | None = None
+
+
+@dataclass(frozen=True)
+class Generator:
+    """An encoder-decoder whose decoder masks the padding of the `stack` that encodes its source."""
+
+    layout: Layout
+
+
+Description = Layer | Stack | TokenHead | PoolingHead | Generator
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """Classes are named as they are in `module`."""
+    """Classes are named as they are in transformers.models.<folder>.modeling_<folder>."""
 
     name: str
-    module: str
+    folder: str
+    classes: dict[str, Description]
+    # For a class, its large `Linear`s outside the layers, such as the vocabulary projection.
+    projections: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # For each class that returns its `stack`'s output, where that is. Sentence encoders use these.
+    bases: dict[str, Layout] = field(default_factory=dict)
+    module: str = field(init=False)
 
-    encoder_class: str
-    encoder: Layout  # layers
-
-    layer_class: str
-    layer: Layout  # the parts that models/layer.py reads
-    head_size: str  # an attribute of the layer's `attention`
-
-    token_head_class: str
-    token_head: Layout  # dense, activation, norm, decoder
-
-    pooling_head_classes: tuple[str, ...]  # task heads that read only the first token
-    pooling_head: Layout  # encoder
-
-    # Every parameter of the forwards that are replaced. One more means unfamiliar code.
-    known_parameters: frozenset[str]
+    def __post_init__(self) -> None:
+        module = f"transformers.models.{self.folder}.modeling_{self.folder}"
+        object.__setattr__(self, "module", module)

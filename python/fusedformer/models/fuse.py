@@ -2,16 +2,31 @@
 
 import inspect
 import warnings
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
 from fusedformer.models.encoder import FusedEncoder
-from fusedformer.models.families import FAMILIES
-from fusedformer.models.family import Family, Layout
+from fusedformer.models.families import BY_MODULE, KNOWN_PARAMETERS, SUPPORTED
+from fusedformer.models.family import (
+    Encoder,
+    Family,
+    Generator,
+    Layer,
+    PoolingHead,
+    Stack,
+    TokenHead,
+)
 from fusedformer.models.fused_module import FusedModule
-from fusedformer.models.heads import FusedPoolingHead, FusedTokenHead
+from fusedformer.models.heads import (
+    FusedGenerator,
+    FusedPoolingHead,
+    FusedProjection,
+    FusedTokenHead,
+)
 from fusedformer.models.layer import FusedLayer
+from fusedformer.models.sentence_encoder import FusedSentenceEncoder, library_name
+from fusedformer.models.stack import FusedStack
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
 from fusedformer.ops.arguments import invalid
 
@@ -19,6 +34,15 @@ Model = TypeVar("Model", bound=nn.Module)
 
 # On a stock torch.nn module that `fuse` converted, as opposed to one built from ff.nn.
 _CONVERTED = "_fusedformer_converted"
+
+_MIXINS: dict[type, type[FusedModule]] = {
+    Layer: FusedLayer,
+    Stack: FusedStack,
+    Encoder: FusedEncoder,
+    TokenHead: FusedTokenHead,
+    PoolingHead: FusedPoolingHead,
+    Generator: FusedGenerator,
+}
 
 
 def fuse(model: Model, *, skip_padding: bool | None = None) -> Model:
@@ -36,14 +60,21 @@ def fuse(model: Model, *, skip_padding: bool | None = None) -> Model:
             module.__class__ = DROP_INS[type(module)]
             setattr(module, _CONVERTED, True)
         elif (match := fusable_as(module)) is not None and refusal(module, match) is None:
-            match.mixin.apply_to(module, match.family)
-        if isinstance(module, (FusedEncoder, TransformerEncoder)):
+            _MIXINS[type(match.description)].apply_to(module)
+        for projection in projections(module):
+            if type(projection) is nn.Linear and "forward" not in vars(projection):
+                FusedProjection.apply_to(projection)
+        if isinstance(module, (FusedStack, TransformerEncoder)):
             module.skip_padding = skip_padding
+    for module in model.modules():
+        if library_name(type(module)) == "SentenceTransformer" and any(
+            isinstance(part, FusedStack) for part in module.modules()
+        ):
+            FusedSentenceEncoder.apply_to(module)
     if not any(isinstance(module, (FusedModule, *DROP_INS.values())) for module in model.modules()):
-        supported = ", ".join(family.name for family in FAMILIES)
         warnings.warn(
-            f"fuse found nothing to fuse in {type(model).__name__}. It supports Hugging Face "
-            f"{supported} and torch.nn's Transformer modules; ff.explain(model) tells more.",
+            f"fuse found nothing to fuse in {type(model).__name__}. It supports {SUPPORTED} and "
+            "torch.nn's Transformer modules; ff.explain(model) tells more.",
             stacklevel=2,
         )
     return model
@@ -56,7 +87,7 @@ def unfuse(model: Model) -> Model:
     stock = {ours: theirs for theirs, ours in DROP_INS.items()}
     for module in model.modules():
         cls, state = type(module), vars(module)
-        if isinstance(module, (FusedEncoder, TransformerEncoder)):
+        if isinstance(module, (FusedStack, TransformerEncoder)):
             state.pop("skip_padding", None)
         # A class derived from ours since, as FSDP does, cannot be taken off again.
         if isinstance(module, FusedModule) and "original" in vars(cls):
@@ -67,47 +98,55 @@ def unfuse(model: Model) -> Model:
 
 
 class Match(NamedTuple):
-    mixin: type[FusedModule]
     family: Family
-    layout: Layout
+    description: Any
+
+
+def _known_bases(module: nn.Module) -> list[tuple[Family, str]]:
+    bases = type(module).__mro__
+    return [(BY_MODULE[c.__module__], c.__name__) for c in bases if c.__module__ in BY_MODULE]
 
 
 def fusable_as(module: nn.Module) -> Match | None:
-    """The fused forward that fits the module's class, or one of its bases."""
-    for cls in type(module).__mro__:
-        for family in FAMILIES:
-            if cls.__module__ != family.module:
-                continue
-            for names, mixin, layout in (
-                ([family.layer_class], FusedLayer, family.layer),
-                ([family.encoder_class], FusedEncoder, family.encoder),
-                ([family.token_head_class], FusedTokenHead, family.token_head),
-                (family.pooling_head_classes, FusedPoolingHead, family.pooling_head),
-            ):
-                if cls.__name__ in names:
-                    return Match(mixin, family, layout)
+    """The description of the module's class, or of one of its bases."""
+    for family, name in _known_bases(module):
+        if name in family.classes:
+            return Match(family, family.classes[name])
     return None
+
+
+def projections(module: nn.Module) -> list[nn.Module]:
+    """The module's children that are worth fusing by themselves."""
+    names = {n for family, cls in _known_bases(module) for n in family.projections.get(cls, ())}
+    return [child for name, child in module.named_children() if name in names]
 
 
 def refusal(module: nn.Module, match: Match) -> str | None:
     """Why a module of a known family cannot be fused, if it cannot."""
-    cls, (mixin, family, layout) = type(module), match
+    cls, (family, description) = type(module), match
     if cls.__module__.startswith("torch.distributed.fsdp"):
         return "it is sharded already: call fuse before fully_shard"
     if cls.__module__ != family.module:
         return f"its class, {cls.__module__}.{cls.__name__}, may compute something else"
     if "forward" in vars(module):
         return "its forward has been replaced"
-    for name, part in layout.find(module).items():
-        if part is None:
-            return f"it has no {layout.parts[name]}"
-    if mixin is FusedPoolingHead:  # which replaces no code
+    if not isinstance(description, Layer):
+        layouts = [description.layout]
+    else:
+        layouts, cross = (
+            [description.attention, description.feed_forward],
+            description.cross_attention,
+        )
+        if cross is not None and cross.find(module)["module"] is not None:
+            layouts.append(cross)
+    for layout in layouts:
+        if missing := layout.missing(module):
+            return f"it has no {missing[0]}"
+    if not isinstance(description, (Layer, Encoder, TokenHead)):  # the others replace no code
         return None
-    for owner in (module, *layout.find_containers(module)):
+    for owner in (module, *(part for layout in layouts for part in layout.find_containers(module))):
         if type(owner).__module__ == family.module:
-            unknown = (
-                inspect.signature(type(owner).forward).parameters.keys() - family.known_parameters
-            )
+            unknown = inspect.signature(type(owner).forward).parameters.keys() - KNOWN_PARAMETERS
             if unknown:
                 return f"{type(owner).__name__}.forward has the unknown parameter {min(unknown)!r}"
     return None

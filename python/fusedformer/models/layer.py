@@ -1,138 +1,237 @@
-"""The fused forward of a Hugging Face encoder layer."""
+"""The fused forward of a Hugging Face layer, for every family."""
 
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from fusedformer.models.fused_module import FusedModule
+from fusedformer.models import attention
+from fusedformer.models.family import Layer
+from fusedformer.models.fused_module import Call, FusedModule
+from fusedformer.models.layout import Parts
 from fusedformer.nn import blocks
-from fusedformer.nn.inspection import is_plain, is_tokenwise
+from fusedformer.nn.inspection import is_tokenwise
 from fusedformer.nn.packing import Packing
 
-# Keywords that, when set, make transformers' attention do more than the fused one does.
-_ATTENTION_KEYWORDS = (
-    "cache",
-    "past_key_values",
-    "encoder_hidden_states",
-    "position_bias",
-    "softcap",
-    "is_causal",
-)
+
+class Sublayers(NamedTuple):
+    """A layer's parts at one call, and why that call is left to transformers, if it is."""
+
+    attention: Parts
+    cross_attention: Parts | None
+    feed_forward: Parts
+    obstacle: str | None
+
+    def modules(self) -> list[Any]:
+        """What the fused forward either replaces by a kernel or calls."""
+        return [
+            part
+            for parts in (self.attention, self.cross_attention or {}, self.feed_forward)
+            for name, part in parts.items()
+            if name != "module" and callable(part)
+        ]
+
+    def take_packed_tokens(self) -> bool:
+        return self.obstacle is None and all(map(is_tokenwise, self.modules()))
 
 
-class PaddingPlan:
-    """How an encoder wants its layers to skip padding in one call."""
+@dataclass
+class Plan:
+    """What a stack wants of its layers in one call."""
 
-    def __init__(
-        self, packing: Packing | None, dropped: Tensor | None = None, pooled_layer: Any = None
-    ) -> None:
-        self.packing = packing
-        # Given if layers get and return padded tokens, which are then zero here.
-        self.dropped = dropped
-        # The last layer, if nothing reads more of its output than each sample's first token.
-        self.pooled_layer = pooled_layer
+    packing: Packing | None = None
+    # Tokens pass between layers packed, as (tokens, 1, width). Otherwise each layer packs its own.
+    stays_packed: bool = False
+    # Attention runs on packed tokens too, and no mask is read.
+    packs_attention: bool = False
+    relative_bias: Tensor | None = None
+    # Where layers return zeros.
+    dropped: Tensor | None = None
+    # The last layer, if nothing reads more of its output than each sample's first token.
+    pooled_layer: Any = None
+    # Each layer's parts, if the stack has found that all of them take packed tokens.
+    checked: dict[nn.Module, Sublayers] = field(default_factory=dict)
+    returns_weights: bool = False
 
 
-def requests(config: Any, kwargs: dict[str, Any], output: str) -> bool:
+def requests(config: Any, call: Call, output: str) -> bool:
     """Whether a call returns this optional output. An index of 0 selects a hidden state."""
-    value = kwargs[output] if output in kwargs else getattr(config, output, None)
+    value = call[output] if output in call else getattr(config, output, None)
     return value is not None and value is not False
 
 
 class FusedLayer(FusedModule):
-    def forward(
-        self,
-        hidden_states: Tensor,
-        attention_mask: Any = None,
-        *args: Any,
-        fusedformer_plan: PaddingPlan | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        plan, x, parts = fusedformer_plan, hidden_states, self.family.layer.find(self)
-        if plan is not None and plan.dropped is None:
-            return self._encode(x, parts, plan.packing, first_only=self is plan.pooled_layer)
-        if self.obstacle(parts, args, kwargs) is not None:
-            x = super().forward(x, attention_mask, *args, **kwargs)
-        elif plan is not None and plan.packing is not None and takes_packed_tokens(parts):
-            return plan.packing.unpack(self._encode(plan.packing.pack(x), parts, plan.packing))
+    _description: Layer
+
+    def forward(self, *args: Any, fusedformer_plan: Plan | None = None, **kwargs: Any) -> Any:
+        plan, call = fusedformer_plan or Plan(), self._by_name(args, kwargs)
+        found = plan.checked[self] if plan.checked else self.sublayers(call)
+        if found.obstacle is not None or plan.returns_weights:
+            out = super().forward(*args, **kwargs)
+            if plan.dropped is None:
+                return out
+            if isinstance(out, tuple):
+                return out[0].masked_fill(plan.dropped, 0), *out[1:]
+            return out.masked_fill(plan.dropped, 0)
+
+        x, packing, pools = call["hidden_states"], plan.packing, self is plan.pooled_layer
+        if plan.stays_packed:
+            x = self._run(x.transpose(0, 1), found, call, plan, packing).transpose(0, 1)
+        elif (
+            packing is not None
+            and (plan.checked or found.take_packed_tokens())
+            and (plan.packs_attention or not pools)
+        ):
+            x = self._run(packing.pack(x), found, call, plan, packing)
+            x = x.transpose(0, 1) if pools else packing.unpack(x)
         else:
-            x = self._encode(x, parts, attention_mask)
-        return x if plan is None or plan.dropped is None else x.masked_fill(plan.dropped, 0)
+            x = self._run(x, found, call, plan, None)
+            x = x if plan.dropped is None else x.masked_fill(plan.dropped, 0)
+        others = self._description.also_returns
+        return x if others is None else (x, *(call.get(name) for name in others))
 
     def feed_forward_chunk(self, x: Tensor) -> Tensor:
-        """transformers' forward calls this, so a layer that is left to it is still half fused."""
-        if self.family.layer.obstacle(self, self.family) is not None:
+        """BERT's own forward calls this, so a layer that is left to it is still half fused."""
+        parts, obstacle = self._description.feed_forward.read(self, self.family.module)
+        if obstacle is not None:
             return super().feed_forward_chunk(x)  # type: ignore[misc]
-        return _feed_forward(x, self.family.layer.find(self))
+        return blocks.add_norm(self._feed_forward(x, parts), x, parts["dropout"], parts["norm"])
 
-    def obstacle(
-        self, parts: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> str | None:
-        """Why a call with these further arguments is left to transformers' forward, if it is."""
-        if (reason := self.family.layer.obstacle(self, self.family)) is not None:
-            return reason
-        config = parts["attention"].config
-        if parts["attention"].is_causal or any(arg is not None for arg in args):
-            reason = "it is a decoder layer"
-        elif config._attn_implementation not in ("sdpa", "eager"):
-            reason = f"its attention is {config._attn_implementation!r}"
-        elif requests(config, kwargs, "output_attentions"):
-            reason = "attention weights are returned"
-        for name in _ATTENTION_KEYWORDS:
-            if name in kwargs and kwargs[name] is not None and kwargs[name] is not False:
-                reason = reason or f"{name} is given"
-        return reason and f"{reason} (its feed-forward and last norm are still fused)"
+    def sublayers(self, call: Call) -> Sublayers:
+        description, source = self._description, self.family.module
+        own, obstacle = description.attention.read(self, source)
+        feed_forward, other = description.feed_forward.read(self, source)
+        cross, obstacle = None, obstacle or other
+        if description.cross_attention and call.get("encoder_hidden_states") is not None:
+            cross, other = description.cross_attention.read(self, source)
+            obstacle = obstacle or other
+        obstacle = obstacle or _attention_obstacle(own, call, cross is not None)
+        return Sublayers(own, cross, feed_forward, obstacle)
 
-    def _encode(
-        self,
-        x: Tensor,
-        parts: dict[str, Any],
-        mask: Tensor | Packing | None,
-        first_only: bool = False,
+    def _run(
+        self, x: Tensor, found: Sublayers, call: Call, plan: Plan, packing: Packing | None
     ) -> Tensor:
-        attention = parts["attention"]
-        projections = parts["query"], parts["key"], parts["value"], parts["projection"]
-        dropout_p = attention.dropout.p if attention.training else 0.0
-        head_size, scale = getattr(attention, self.family.head_size), attention.scaling
-        if (
-            x.is_cpu
-            and not first_only
-            and dropout_p == 0
-            and all(is_plain(part, nn.Linear) for part in projections)
-        ):
-            tail = blocks.LayerTail(
-                parts["attention_dropout"],
-                parts["norm1"],
-                parts["expand"],
-                parts["activation"],
-                None,
-                parts["contract"],
-                parts["output_dropout"],
-                parts["norm2"],
-            )
-            out = blocks.whole_layer(
-                x, blocks.weights_and_biases(*projections), tail, mask, head_size, scale
-            )
-            if out is not None:
-                return out
+        """`x` is (1, tokens, width) with `packing`."""
+        description, own = self._description, found.attention
+        varlen, table = packing if plan.packs_attention else None, plan.relative_bias
+        if varlen is not None and "bias_table" in own:
+            if own["bias_table"] is not None and call.get("position_bias") is None:
+                call["position_bias"] = attention.relative_table(own, varlen.max_q)
+            table = call.get("position_bias")
 
-        if first_only and isinstance(mask, Packing):
-            key, value = blocks.project(x, parts["key"]), blocks.project(x, parts["value"])
-            x, mask = mask.first_queries(x)
-            query = blocks.project(x, parts["query"])
+        source = None
+        if self is plan.pooled_layer:
+            norm = own["norm"]
+            source = blocks.add_norm(x, None, None, norm) if description.norm_first else x
+            if varlen is None:
+                x = x[:, :1]
+            else:
+                table = None if table is None else table[:, varlen.max_q - 1 :]
+                x, varlen = varlen.first_queries(x)
+        elif x.is_cpu and varlen is packing and found.cross_attention is None:
+            out = self._in_one_call(x, found, call, varlen, table)
+            if out is not None:
+                return self._clamped(out)
+
+        padded = attention.PaddedAttention(call, packing, description.finite_mask)
+
+        def attend(x: Tensor) -> Tensor:
+            keys = x if source is None else source
+            if varlen is None:
+                return padded.to_self(x, keys, own)
+            return attention.attend_packed(x, keys, own, varlen, table)
+
+        cross, last = found.cross_attention, found.feed_forward
+        steps = [self._step(attend, own), self._step(lambda x: self._feed_forward(x, last), last)]
+        if cross is not None:
+            steps.insert(1, self._step(lambda x: padded.to_memory(x, cross), cross))
+        if description.clamps_sublayers and x.dtype == torch.float16:
+            for step in steps[:-1]:
+                x = self._clamped(blocks.add_sublayers(x, [step], description.norm_first))
+            steps = steps[-1:]
+        return self._clamped(blocks.add_sublayers(x, steps, description.norm_first))
+
+    def _in_one_call(
+        self, x: Tensor, found: Sublayers, call: Call, varlen: Packing | None, table: Tensor | None
+    ) -> Tensor | None:
+        own, last = found.attention, found.feed_forward
+        if (
+            "bias_table" in own
+            or attention.cache_of(call) is not None
+            or attention.dropout_rate(own)
+        ):
+            return None
+        names = ("stacked", "output") if "stacked" in own else ("query", "key", "value", "output")
+        parameters = blocks.linear_parameters(*(own[name] for name in names))
+        if parameters is None:
+            return None
+        if "stacked" in own:
+            parameters[2:2] = [None] * 4
+        mask, bias, is_causal = call.get("attention_mask"), call.get("position_bias"), False
+        if varlen is not None:
+            mask = varlen
+        elif bias is None:
+            is_causal = mask is None and attention.implies_causal_mask(own["module"])
+        elif mask is None:
+            mask = bias
         else:
-            query, key, value = blocks.project_qkv(x, *projections[:3])
-        context = blocks.attend(query, key, value, head_size, mask, dropout_p, scale)
-        context = blocks.project(context, parts["projection"])
-        return _feed_forward(
-            blocks.add_norm(context, x, parts["attention_dropout"], parts["norm1"]), parts
+            return None
+        tail = blocks.LayerTail(
+            self._dropout(own.get("dropout")),
+            own["norm"],
+            last["expand"],
+            last["activation"],
+            self._dropout(last.get("hidden_dropout")),
+            last["contract"],
+            self._dropout(last["dropout"]),
+            last["norm"],
+        )
+        size, norm_first = own["head_size"], self._description.norm_first
+        scale = own.get("scale", size**-0.5)
+        return blocks.whole_layer(
+            x, parameters, tail, mask, size, scale, is_causal, norm_first, table
         )
 
+    def _step(self, function: Any, parts: Parts) -> blocks.Sublayer:
+        return function, self._dropout(parts.get("dropout")), parts["norm"]
 
-def takes_packed_tokens(parts: dict[str, Any]) -> bool:
-    return all(name == "attention" or is_tokenwise(part) for name, part in parts.items())
+    def _feed_forward(self, x: Tensor, parts: Parts) -> Tensor:
+        dropout = self._dropout(parts.get("hidden_dropout"))
+        return blocks.feed_forward(
+            x,
+            parts["expand"],
+            parts["activation"],
+            dropout,
+            parts["contract"],
+            parts.get("up"),
+            self._description.casts_hidden,
+        )
+
+    def _dropout(self, dropout: Any) -> Any:
+        """A probability applies only in training. A module knows that by itself."""
+        return dropout if self.training or isinstance(dropout, nn.Module) else None
+
+    def _clamped(self, x: Tensor) -> Tensor:
+        clamp = self._description.clamp
+        return clamp(x) if clamp is not None and x.dtype == torch.float16 else x
 
 
-def _feed_forward(x: Tensor, parts: dict[str, Any]) -> Tensor:
-    out = blocks.feed_forward(x, parts["expand"], parts["activation"], None, parts["contract"])
-    return blocks.add_norm(out, x, parts["output_dropout"], parts["norm2"])
+def _attention_obstacle(parts: Parts, call: Call, has_memory: bool) -> str | None:
+    module, dropout = parts["module"], parts["weights_dropout"]
+    config = vars(module).get("config")
+    if config is not None and config._attn_implementation not in ("sdpa", "eager"):
+        return f"its attention is {config._attn_implementation!r}"
+    if requests(config, call, "output_attentions") or attention.records_weights():
+        return "attention weights are returned"
+    if isinstance(dropout, nn.Module) and blocks.dropout_rate(dropout) is None:
+        return "the dropout of its attention weights has a hook or an unknown class"
+    if call.get("is_causal") not in (None, attention.is_decoder(module)):
+        return "is_causal is given"
+    if call.get("softcap") is not None:
+        return "softcap is given"
+    if (cache := attention.cache_of(call)) is None:
+        return None
+    if not attention.is_decoder(module):
+        return "an encoder layer is given a cache"
+    return attention.cache_obstacle(cache, has_memory)

@@ -1,6 +1,6 @@
 """Whether a module can be replaced by a kernel without anybody noticing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,13 +45,35 @@ def is_observed(module: nn.Module) -> bool:
     return _is_hooked(module, _BLIND_HOOKS)
 
 
+def is_stock(module: Any, source: str, names: Sequence[str]) -> bool:
+    """`is_plain` for a class that is known by its name and its Python module."""
+    cls = type(module)
+    return cls.__name__ in names and cls.__module__ == source and is_plain(module, cls)
+
+
+def is_transposed_linear(module: Any) -> bool:
+    """GPT-2's `Conv1D`, whose weight is (inputs, outputs)."""
+    return is_stock(module, "transformers.pytorch_utils", ("Conv1D",))
+
+
+def is_rms_norm(module: Any) -> bool:
+    return is_stock(module, "transformers.models.t5.modeling_t5", ("T5LayerNorm",))
+
+
+def has_kernel(module: Any) -> bool:
+    """Whether the blocks read `module` instead of calling it."""
+    if type(module) in (nn.Linear, nn.LayerNorm, nn.Dropout, nn.Embedding):
+        return not _is_hooked(module, _IDLE_HOOKS)
+    return is_transposed_linear(module) or is_rms_norm(module) or bool(activation_name(module))
+
+
 def is_tokenwise(module: Any) -> bool:
     """Whether `module` is known to treat every token alike, so that it may be given packed ones."""
     if type(module) in (nn.Linear, nn.LayerNorm, nn.Dropout, nn.Identity):
         return not is_observed(module)
     if type(module).__module__ == "peft.tuners.lora.layer":
         return not any(is_observed(part) for part in module.modules())
-    return activation_name(module) is not None
+    return has_kernel(module)
 
 
 _FUNCTIONS: dict[Callable[..., Any], str] = {

@@ -32,7 +32,7 @@ class Packing:
     def __init__(self, real: Tensor, device: torch.device, keep_first: bool = False) -> None:
         """`real` is a (samples, length) bool tensor on the host. `keep_first` keeps each sample's
         first position, which a model may pool even when it is padding."""
-        self.padded_shape = real.shape
+        self.padded_shape, self._real = real.shape, real
         kept = real
         if keep_first and not real[:, 0].all():
             kept = real.clone()
@@ -62,6 +62,11 @@ class Packing:
         if self._kept is not None:
             x = x.new_zeros(self.padded_shape.numel(), x.shape[-1]).index_copy_(0, self._kept, x)
         return x.view(*self.padded_shape, x.shape[-1])
+
+    def keeps_distances(self) -> bool:
+        """Whether tokens are as far apart packed as padded, as a relative bias needs."""
+        runs = self._real[:, 0] + (self._real[:, 1:] > self._real[:, :-1]).sum(1)
+        return self.cu_seq_k is self.cu_seq_q and bool((runs <= 1).all())
 
     def keys(self, x: Tensor) -> Tensor:
         return x if self._keys is None else x.index_select(0, self._keys)

@@ -1,6 +1,6 @@
 """Drop-ins for torch's Transformer layers. Construction and parameters are torch's own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -11,9 +11,6 @@ from fusedformer.nn import blocks
 from fusedformer.nn.attention import MultiheadAttention
 from fusedformer.nn.inspection import has_global_hooks, is_observed, is_plain, is_tokenwise
 from fusedformer.nn.packing import Packing
-
-# A function of the tokens, the dropout that follows it, and its norm.
-_Sublayer = tuple[Callable[[Tensor], Tensor], nn.Module, nn.Module]
 
 
 class _FusedLayer(nn.Module):
@@ -35,18 +32,6 @@ class _FusedLayer(nn.Module):
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         return blocks.feed_forward(x, self.linear1, self.activation, self.dropout, self.linear2)
-
-    def _run(self, x: Tensor, sublayers: Sequence[_Sublayer]) -> Tensor:
-        if not self.norm_first:
-            for function, dropout, norm in sublayers:
-                x = blocks.add_norm(function(x), x, dropout, norm)
-            return x
-        # Each residual addition is fused with the norm of the sublayer that follows it.
-        residual, pending_dropout = None, None
-        for function, dropout, norm in sublayers:
-            normed, residual = blocks.add_norm(x, residual, pending_dropout, norm, return_sum=True)
-            x, pending_dropout = function(normed), dropout
-        return blocks.add(x, residual, pending_dropout)
 
 
 def _attention(
@@ -161,9 +146,10 @@ class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
         return out.transpose(0, 1).contiguous() if swaps and out is not None else out
 
     def _encode(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        return self._run(
+        return blocks.add_sublayers(
             x,
             [(attend, self.dropout1, self.norm1), (self._feed_forward, self.dropout2, self.norm2)],
+            self.norm_first,
         )
 
     def takes_packed_tokens(self) -> bool:
@@ -215,11 +201,12 @@ class TransformerDecoderLayer(_FusedLayer, nn.TransformerDecoderLayer):
         consult = _attention(
             self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
         )
-        return self._run(
+        return blocks.add_sublayers(
             tgt,
             [
                 (attend, self.dropout1, self.norm1),
                 (consult, self.dropout2, self.norm2),
                 (self._feed_forward, self.dropout3, self.norm3),
             ],
+            self.norm_first,
         )

@@ -1,0 +1,117 @@
+"""Skipping padding around a Hugging Face model's own loop over its layers."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedformer.models.attention import is_decoder
+from fusedformer.models.fused_module import Call, FusedModule
+from fusedformer.models.layer import FusedLayer, Plan, Sublayers, requests
+from fusedformer.models.reading import Reading, take_reading
+from fusedformer.nn.inspection import is_observed, is_tokenwise
+from fusedformer.nn.packing import Packing, can_pack, read_if
+
+
+class FusedStack(FusedModule):
+    """A stack that embeds its own input, so that its layers pack and unpack the tokens."""
+
+    config: Any
+    skip_padding: bool | None = None
+    _public_method = "forward"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        reading = take_reading(self)
+        if self.skip_padding is False:
+            reading = None
+        call = self._by_name(args, kwargs)
+        # GPT-2 keeps this from its layers, which must know it also when a checkpoint is recomputed.
+        if call.get("output_attentions"):
+            call |= self._keywords(Plan(returns_weights=True))
+        if reading is None and not self.skip_padding:
+            return self._run(call)
+        return self._skip(call, reading)
+
+    def _run(self, call: Call) -> Any:
+        return super().forward(**call)
+
+    def _skip(self, call: Call, reading: Reading | None) -> Any:
+        mask, layers = _token_mask(call), self._layers()
+        if not layers or (mask is None and reading is not Reading.FIRST):
+            return self._run(call)
+        checked, obstacle = self.check_layers(call)
+        plan = call.get("fusedformer_plan") or Plan()
+        if obstacle is None:
+            plan.checked = checked
+            plan.pooled_layer = pooled_layer(layers) if reading is Reading.FIRST else None
+        elif not self.skip_padding:
+            return self._run(call)
+        if mask is None:
+            return self._run(call | self._keywords(plan))
+
+        kept, decodes = mask != 0, self.decodes()
+        # A sample with no real token may attend to its padding.
+        can_skip = kept.any(1).all()
+        if decodes:
+            kept[:, -1] = True  # it predicts the next token, and classifiers may pool it
+        if can_pack(mask) and (real := read_if(kept, can_skip)) is not None:
+            plan.packing = Packing(real, mask.device)
+            has_bias = any("bias_table" in found.attention for found in checked.values())
+            plan.packs_attention = (
+                obstacle is None
+                and not decodes
+                and (not has_bias or plan.packing.keeps_distances())
+            )
+        if not self.skip_padding:
+            return self._run(call | self._keywords(plan))
+
+        plan.dropped = dropped = ~kept[..., None]
+        out = self._run(call | self._keywords(plan) | {"return_dict": True})
+        # The embeddings and the last norm are the stack's own.
+        out.last_hidden_state = out.last_hidden_state.masked_fill(dropped, 0)
+        if out.hidden_states is not None:
+            out.hidden_states = tuple(
+                None if x is None else x.masked_fill(dropped, 0) for x in out.hidden_states
+            )
+        wants_tuple = call.get("return_dict", getattr(self.config, "return_dict", True)) is False
+        return out.to_tuple() if wants_tuple else out
+
+    def check_layers(self, call: Call) -> tuple[dict[nn.Module, Sublayers], str | None]:
+        """Each layer's parts, and why something could see that padding is skipped, if it could."""
+        checked: dict[nn.Module, Sublayers] = {}
+        if requests(vars(self).get("config"), call, "output_hidden_states"):
+            return checked, "hidden states are returned"
+        parts = self._description.layout.find(self)
+        for index, layer in enumerate(parts.pop("layers")):
+            found = layer.sublayers(call) if isinstance(layer, FusedLayer) else None
+            if found is None or found.obstacle is not None:
+                return checked, f"layer {index} is not fully fused"
+            if is_observed(layer) or not found.take_packed_tokens():
+                return checked, f"layer {index} has a hook or an unknown module"
+            checked[layer] = found
+        for name, part in parts.items():
+            if not is_tokenwise(part):
+                return checked, f"{self._description.layout.paths[name]} has a hook or is unknown"
+        return checked, None if checked else "there are no layers"
+
+    def decodes(self) -> bool:
+        return any(is_decoder(module) for layer in self._layers()[:1] for module in layer.modules())
+
+    def _keywords(self, plan: Plan) -> dict[str, Any]:
+        """Only fused layers know the keyword."""
+        is_known = all(isinstance(layer, FusedLayer) for layer in self._layers())
+        return {"fusedformer_plan": plan} if is_known else {}
+
+    def _layers(self) -> list[Any]:
+        return list(self._description.layout.find(self)["layers"])
+
+
+def pooled_layer(layers: list[Any]) -> Any:
+    """The last layer, unless it also runs earlier."""
+    return layers[-1] if layers.count(layers[-1]) == 1 else None
+
+
+def _token_mask(call: Call) -> Tensor | None:
+    """The call's mask, if it has one flag for each token of the input."""
+    mask, ids, vectors = (call.get(x) for x in ("attention_mask", "input_ids", "inputs_embeds"))
+    shape = ids.shape if ids is not None else None if vectors is None else vectors.shape[:-1]
+    return mask if isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape == shape else None

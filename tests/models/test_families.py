@@ -1,0 +1,323 @@
+"""Every family gives the answers that it gave before, on the kernels."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+from tiny_models import HEADS, inputs_for, layers_run, pair, tensors
+
+import fusedformer as ff
+from conformance import conform_modules, kernel_calls
+
+GENERATORS = [
+    "GPT2LMHeadModel",
+    "BartForConditionalGeneration",
+    "T5ForConditionalGeneration",
+    "WhisperForConditionalGeneration",
+]
+CLASSIFIERS = [
+    f"{prefix}ForSequenceClassification" for prefix in ("Roberta", "DistilBert", "MPNet", "Electra")
+]
+ONE_OF_EACH = [*CLASSIFIERS[:3], "ViTForImageClassification", *GENERATORS]
+
+
+def check(fused, stock, kind="right", select=tensors, **options):
+    def run(model, convert):
+        return select(model(**inputs_for(model, kind, convert), **options))
+
+    conform_modules(fused, stock, run)
+    with torch.no_grad():
+        conform_modules(fused, stock, run)
+
+
+def tokens_in_layers(model, kind="right", **options):
+    with kernel_calls() as calls:
+        model(**inputs_for(model, kind), **options)
+    return layers_run(calls)
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_every_head(head, no_reference):
+    fused, stock = pair(head)
+    layers = sum(hasattr(module, "sublayers") for module in fused.modules())
+    assert len(tokens_in_layers(fused)) == layers >= 2
+    assert "not fused" not in ff.explain(fused)
+    check(fused, stock)
+
+
+@pytest.mark.parametrize("kind", ["none", "left", "middle", "empty sample"])
+@pytest.mark.parametrize("head", ["MPNetModel", *CLASSIFIERS[1:3], *GENERATORS[:3]])
+def test_masks(head, kind):
+    check(*pair(head), kind)
+
+
+@pytest.mark.parametrize("head", [CLASSIFIERS[2], "ViTForImageClassification", *GENERATORS[::2]])
+def test_every_backend_and_dtype(head, device, dtype):
+    check(*(model.to(device, dtype) for model in pair(head)))
+
+
+@pytest.mark.parametrize("head", ONE_OF_EACH)
+def test_hidden_states_and_attention_weights(head):
+    fused, stock = pair(head, attn_implementation="eager")
+    check(fused, stock, "left", output_hidden_states=True, output_attentions=True)
+    check(fused, stock, "left", output_hidden_states=True, return_dict=False)
+    assert tokens_in_layers(fused, output_hidden_states=True)
+
+
+@pytest.mark.parametrize(
+    ("head", "config"),
+    [
+        ("GPT2Model", {"scale_attn_by_inverse_layer_idx": True}),
+        ("GPT2Model", {"scale_attn_weights": False, "activation_function": "mish"}),
+        ("GPT2Model", {"reorder_and_upcast_attn": False, "attn_implementation": "eager"}),
+        ("GPT2Model", {"use_cache": False}),
+        ("GPT2Model", {"is_causal": False}),
+        ("T5Model", {"feed_forward_proj": "relu"}),
+        ("T5Model", {"feed_forward_proj": "gated-mish", "relative_attention_num_buckets": 8}),
+        ("ViTModel", {"qkv_bias": False}),
+        ("ElectraForMultipleChoice", {"summary_type": "mean"}),
+        ("RobertaForCausalLM", {"is_decoder": True}),
+        ("RobertaForSequenceClassification", {"is_decoder": True}),
+    ],
+)
+@pytest.mark.parametrize("kind", ["none", "right"])
+def test_configs(head, config, kind):
+    check(*pair(head, **config), kind)
+
+
+def test_gpt2_with_cross_attention():
+    memory, shown = torch.randn(3, 4, 32), torch.ones(3, 4).tril(1)
+
+    def run(model, convert):
+        source = {"encoder_hidden_states": convert(memory), "encoder_attention_mask": shown}
+        return tensors(model(**inputs_for(model), **source))
+
+    conform_modules(*pair("GPT2Model", add_cross_attention=True), run)
+
+
+@pytest.mark.parametrize("head", ONE_OF_EACH)
+def test_each_dropout_is_in_its_place(head):
+    config = pair(head)[1].config.to_dict()
+    names = [n for n, x in config.items() if "drop" in n and x is not None and "layerd" not in n]
+    assert len(names) >= 1
+    for name in names:
+        models = pair(head, **dict.fromkeys(names, 0.0) | {name: 1.0})
+        outputs = [tensors(model.train()(**inputs_for(model))) for model in models]
+        torch.testing.assert_close(*outputs, msg=name)
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_float16_t5_keeps_its_float32_product_and_its_clamps(overflows, tmp_path):
+    pair("T5Model")[1].save_pretrained(tmp_path)
+    stock = type(pair("T5Model")[1]).from_pretrained(tmp_path, dtype=torch.float16)
+    assert stock.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
+    if overflows:
+        stock.encoder.block[0].layer[0].SelfAttention.o.weight.data[0] = 6e4
+    check(ff.fuse(copy.deepcopy(stock)), stock)
+
+
+@pytest.mark.parametrize("head", ONE_OF_EACH)
+def test_autocast(head):
+    def run(model, convert):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(**inputs_for(model, "right", convert)).logits
+
+    conform_modules(*pair(head), run)
+
+
+@pytest.mark.parametrize("head", [*CLASSIFIERS, "XLMRobertaForMultipleChoice"])
+def test_a_classifier_skips_padding_and_has_one_query_in_its_last_layer(head):
+    assert tokens_in_layers(pair(head)[0]) == [12, 3]
+    assert tokens_in_layers(pair(head, skip_padding=False)[0]) == [18, 18]
+
+
+def test_an_image_classifier_has_one_query_in_its_last_layer():
+    fused, _ = pair("ViTForImageClassification")
+    assert tokens_in_layers(fused) == [15, 3]
+    assert tokens_in_layers(fused.vit) == [15, 15]
+
+
+def test_a_replaced_classifier_gets_every_position():
+    class MeanPooling(torch.nn.Module):
+        def forward(self, x):
+            return x.mean(1)
+
+    models = pair("RobertaForSequenceClassification")
+    for model in models:
+        model.classifier = MeanPooling()
+    check(*models)
+
+
+@pytest.mark.parametrize("kind", ["right", "left", "middle"])
+@pytest.mark.parametrize("hidden_states", [False, True])
+@pytest.mark.parametrize("head", ["MPNetModel", "T5EncoderModel", "GPT2Model"])
+def test_skip_padding_keeps_real_tokens_and_zeros_the_rest(head, hidden_states, kind):
+    fused, stock = pair(head, skip_padding=True)
+    real = inputs_for(fused, kind)["attention_mask"].bool()
+    kept = real.clone()
+    if head != "T5EncoderModel":
+        kept[:, -1 if head == "GPT2Model" else 0] = True
+
+    def states(out):
+        return [out.last_hidden_state, *(out.hidden_states or ())]
+
+    options = {"output_hidden_states": hidden_states}
+    assert tokens_in_layers(fused, kind, **options) == [kept.sum()] * 2
+    assert not any(x[~kept].any() for x in states(fused(**inputs_for(fused, kind), **options)))
+    check(fused, stock, kind, lambda out: [x[kept] for x in states(out)], **options)
+
+
+@pytest.mark.parametrize("head", GENERATORS[1:3])
+def test_skip_padding_in_source_and_target(head):
+    fused, stock = pair(head, skip_padding=True)
+    shown = torch.tensor([[1, 1, 1, 1], [1, 0, 0, 1], [0, 1, 1, 1]])
+    assert tokens_in_layers(fused, decoder_attention_mask=shown) == [12, 12, 9, 9]
+    check(fused, stock, "right", lambda out: out.logits[shown > 0], decoder_attention_mask=shown)
+
+
+def generate(model, kind="left", **options):
+    inputs = inputs_for(model, kind)
+    inputs.pop("decoder_input_ids", None)
+    torch.manual_seed(1)
+    return model.generate(**inputs, max_new_tokens=5, min_new_tokens=5, **options)
+
+
+@pytest.mark.parametrize("head", GENERATORS)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("search", [{}, {"do_sample": True}, {"num_beams": 3}], ids=str)
+def test_generate(head, cache, search, no_reference):
+    fused, stock = pair(head)
+    options = search | {"cache_implementation": cache}
+    with kernel_calls() as calls:
+        tokens = generate(fused, **options)
+    assert torch.equal(tokens, generate(stock, **options))
+    # One product a weight and step, on the rows of all samples and beams together.
+    assert layers_run(calls)[-8:] == [3 * search.get("num_beams", 1)] * 8
+    assert calls[-1] == ("linear_direct", (3 * search.get("num_beams", 1), 1, 32))
+    options |= {"return_dict_in_generate": True, "output_logits": True}
+    logits = [generate(model, **options)["logits"] for model in (fused, stock)]
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("head", GENERATORS[:3])
+@pytest.mark.parametrize("kind", ["none", "left"])
+def test_generate_without_a_cache_or_with_skip_padding(head, kind):
+    fused, stock = pair(head, skip_padding=True)
+    for options in ({}, {"use_cache": False}):
+        assert torch.equal(generate(fused, kind, **options), generate(stock, kind, **options))
+
+
+@pytest.mark.parametrize("head", GENERATORS[:3])
+def test_several_tokens_after_a_cache_see_all_earlier_ones(head):
+    def run(model, _):
+        inputs = inputs_for(model, "none")
+        name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+        ids = inputs.pop(name)
+        cache = model(**inputs | {name: ids[:, :2], "attention_mask": None})[1]
+        return model(**inputs, **{name: ids[:, 2:]}, past_key_values=cache).logits
+
+    conform_modules(*pair(head), run)
+
+
+@pytest.mark.parametrize("head", GENERATORS[1:3])
+@pytest.mark.parametrize("kind", ["right", "left", "middle", "empty sample"])
+def test_generate_skips_source_padding_unless_it_can_be_seen(head, kind):
+    fused, stock = pair(head)
+
+    def source_tokens(**options):
+        with kernel_calls() as calls:
+            out = generate(fused, kind, **options)
+        torch.testing.assert_close(tensors(out), tensors(generate(stock, kind, **options)))
+        return layers_run(calls)[0]
+
+    assert torch.equal(generate(fused, kind), generate(stock, kind))
+    real = inputs_for(fused, kind)["attention_mask"].sum()
+    assert source_tokens() == (18 if kind == "empty sample" else real)
+    assert source_tokens(return_dict_in_generate=True) == 18
+    fused.get_decoder().register_forward_hook(lambda *_: None)
+    assert source_tokens() == 18
+
+
+@pytest.mark.parametrize("head", [*CLASSIFIERS[:3], *GENERATORS])
+@pytest.mark.parametrize("fuse_first", [False, True])
+def test_lora_keeps_attention_norms_and_the_padding_skip(head, fuse_first):
+    def adapt(model):
+        torch.manual_seed(2)
+        config = peft.LoraConfig(
+            task_type="SEQ_CLS" if head in CLASSIFIERS else None,
+            target_modules="all-linear",
+            init_lora_weights=False,
+            fan_in_fan_out=head == "GPT2LMHeadModel",
+        )
+        return peft.get_peft_model(model, config).eval()
+
+    fused, stock = pair(head)
+    inputs = inputs_for(stock)
+    fused = adapt(fused) if fuse_first else ff.fuse(adapt(ff.unfuse(fused)))
+    with kernel_calls() as calls:
+        fused(**inputs)
+    attended = [shape for name, shape in calls if name.startswith("attention")]
+    assert len(attended) >= 2
+    assert sum(name.startswith("add_norm") for name, _ in calls) >= 4
+    assert head not in CLASSIFIERS or attended[0] == (12, 4, 8)
+    check(fused, adapt(stock), select=lambda out: out.logits)
+
+
+@pytest.mark.parametrize("head", ["ViTForImageClassification", CLASSIFIERS[2], *GENERATORS[::2]])
+@torch.no_grad()
+def test_a_hook_anywhere_sees_what_it_saw_before(head):
+    models = pair(head)
+
+    def observe(model, path):
+        seen = []
+        with model.get_submodule(path).register_forward_hook(
+            lambda _, args, out: seen.append(tensors(out)[0])
+        ):
+            return model(**inputs_for(model)).logits, seen
+
+    for path, _ in models[1].named_modules():
+        torch.testing.assert_close(*(observe(model, path) for model in models), msg=path)
+
+
+@pytest.mark.parametrize("head", GENERATORS)
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_gradient_checkpointing(head, use_reentrant):
+    def gradients(model):
+        torch.manual_seed(1)
+        model.train()(**inputs_for(model), use_cache=False).logits.square().mean().backward()
+        return [p.grad for p in model.parameters()]
+
+    plain, _ = pair(head, skip_padding=True)
+    model = copy.deepcopy(plain)
+    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    with kernel_calls() as calls:
+        found = gradients(model)
+    with kernel_calls() as plain_calls:
+        torch.testing.assert_close(found, gradients(plain))
+    assert len(layers_run(calls)) == 2 * len(layers_run(plain_calls))
+
+
+@pytest.mark.parametrize("head", ONE_OF_EACH)
+def test_copies_checkpoints_and_unfuse(head, tmp_path):
+    fused, stock = pair(head)
+    assert tokens_in_layers(pickle.loads(pickle.dumps(fused))) == tokens_in_layers(fused)
+    fused.save_pretrained(tmp_path)
+    loaded = type(stock).from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert loaded.config.architectures == [head]
+    assert [type(m) for m in ff.unfuse(fused).modules()] == [type(m) for m in stock.modules()]
+
+
+@pytest.mark.parametrize("head", [CLASSIFIERS[2], "ViTForImageClassification", *GENERATORS[:3]])
+def test_compile(head):
+    fused, stock = pair(head)
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(fused, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    for kind in ("right", "left"):
+        inputs = inputs_for(fused, kind)
+        torch.testing.assert_close(compiled(**inputs).logits, stock(**inputs).logits)
+    (graph,) = graphs
+    assert "fusedformer.attention" in graph.code
