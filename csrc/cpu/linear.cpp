@@ -4,6 +4,7 @@
 
 #include "cpu/activation.h"
 #include "cpu/entry_points.h"
+#include "cpu/linear_few_rows.h"
 #include "cpu/linear_methods.h"
 #include "cpu/threads.h"
 
@@ -69,6 +70,14 @@ void multiply_pairs(const Linear& args, Range rows, Index part, Index parts) {
                                                         rows, part, parts);
 }
 
+void multiply_few_rows(const Linear& args, Range rows, Index part, Index parts) {
+  const FewRows method(args.x.row_range(rows.begin, rows.size()));
+  for (int i = 0; i < args.count; ++i) {
+    const Projection& projection = args.projections[i];
+    method.multiply(projection, share(projection.weight.rows, part, parts, 32), rows.begin);
+  }
+}
+
 Index total_outputs(const Linear& args) {
   Index outputs = 0;
   for (int i = 0; i < args.count; ++i) outputs += args.projections[i].weight.rows;
@@ -95,16 +104,19 @@ void linear(const Linear& args) {
   const Index tiles = ceil_div(args.x.rows, 16) * ceil_div(outputs, 16);
   const Index workers = workers_for(product_cycles(args.x.rows, outputs * args.x.cols), tiles);
   const Index down = row_parts(args.x.rows, outputs, workers), across = workers / down;
-  bool contiguous = true, pairs = has_pairs(args.x);
+  bool contiguous = true, transposed = true, pairs = has_pairs(args.x);
   for (int i = 0; i < args.count; ++i) {
     contiguous &= args.projections[i].weight.col_stride == 1;
+    transposed &= args.projections[i].weight.row_stride == 1;
     pairs &= has_pairs(args.projections[i].weight);
   }
   // For each output, transposing the results costs a block's height, and the weights their depth.
   const Index height = min(args.x.rows / down, 384);
   const bool in_place = contiguous && height < max(kLanes, 2 * args.x.cols);
+  const bool few_rows = transposed && args.x.rows <= FewRows::kMostRows;
   const auto multiply = pairs      ? multiply_pairs
                         : in_place ? multiply_rectangle<WeightsInPlace<false>>
+                        : few_rows ? multiply_few_rows
                                    : multiply_rectangle<WeightsInPanels>;
   parallel(workers, [&](Index worker) {
     const Range rows = share(args.x.rows, worker / across, down, kLanes);

@@ -162,8 +162,7 @@ class WeightsInPanels {
   static constexpr Index kSlab = 64;
 
   static Blocking blocking(Index rows, Index depth) {
-    // Few rows are bound by memory: shallow blocks then read transposed weights in long runs.
-    return {even_block(rows, 384, kTileRows), even_block(depth, rows < 24 ? 32 : 256, kLanes)};
+    return {even_block(rows, 384, kTileRows), even_block(depth, 256, kLanes)};
   }
 
   static FF_INLINE Index sums_per_slab(Index rows) { return rows * kSlab; }
