@@ -1,8 +1,14 @@
 import re
 import runpy
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
+import torch
+import transformers
+import typer
+
+from conformance import kernel_calls
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,6 +41,33 @@ def test_fine_tuning_follows_the_unfused_loss_curve(no_reference):
     assert len(fused) == 100
     assert fused == pytest.approx(stock, abs=1e-3)
     assert sum(fused[-10:]) < sum(fused[:10]) / 2
+
+
+def labels(path):
+    return [text.text for text in ElementTree.parse(path).iterfind(".//{*}text")]
+
+
+@pytest.mark.pretrained
+def test_the_attention_map_shows_the_models_weights_and_tokens(tmp_path, no_reference):
+    name, script = "google-bert/bert-base-multilingual-cased", example("attention_map")
+    with kernel_calls() as calls:
+        tokens, weights = script["attention_weights"]("我爱大红袍", name)
+    assert tokens == ["[CLS]", *"我爱大红袍", "[SEP]"]
+    assert calls == [("softmax_direct", (1, 12, 7, 7))] * 12
+    stock = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
+    ids = transformers.AutoTokenizer.from_pretrained(name)("我爱大红袍", return_tensors="pt")
+    torch.testing.assert_close(weights, torch.cat(stock(**ids, output_attentions=True).attentions))
+
+    script["main"]("我爱大红袍", name, 11, tmp_path / "map.svg")
+    assert all(labels(tmp_path / "map.svg").count(token) == 2 * 12 for token in tokens)
+    with pytest.raises(typer.BadParameter, match="has layers 0 to 11, but not 12"):
+        script["main"]("我爱大红袍", name, 12, tmp_path / "map.svg")
+
+
+def test_the_attention_map_shows_any_token_as_plain_text(tmp_path):
+    tokens = ["$", "$$", "$x^$", r"\$", "<b>&", "नम"]
+    example("attention_map")["draw"](tokens, torch.rand(1, 6, 6), "$a$", tmp_path / "map.svg")
+    assert {*tokens, "$a$"} <= set(labels(tmp_path / "map.svg"))
 
 
 @pytest.mark.pretrained
