@@ -66,12 +66,20 @@ def test_hidden_states_and_attention_weights(head):
     assert tokens_in_layers(fused, output_hidden_states=True)
 
 
+@pytest.mark.parametrize("head", ONE_OF_EACH)
+@pytest.mark.parametrize("output", ["output_hidden_states", "output_attentions"])
+@torch.no_grad()
+def test_outputs_that_the_config_asks_for(head, output):
+    models = pair(head, attn_implementation="eager", **{output: True})
+    conform_modules(*models, lambda model, to: tensors(model(**inputs_for(model, "right", to))))
+
+
 @pytest.mark.parametrize(
     ("head", "config"),
     [
         ("GPT2Model", {"scale_attn_by_inverse_layer_idx": True}),
         ("GPT2Model", {"scale_attn_weights": False, "activation_function": "mish"}),
-        ("GPT2Model", {"reorder_and_upcast_attn": False, "attn_implementation": "eager"}),
+        ("GPT2Model", {"attn_implementation": "eager"}),
         ("GPT2Model", {"use_cache": False}),
         ("GPT2Model", {"is_causal": False}),
         ("T5Model", {"feed_forward_proj": "relu"}),
@@ -85,6 +93,26 @@ def test_hidden_states_and_attention_weights(head):
 @pytest.mark.parametrize("kind", ["none", "right"])
 def test_configs(head, config, kind):
     check(*pair(head, **config), kind)
+
+
+def test_gpt2_with_upcast_attention():
+    models = pair("GPT2Model", reorder_and_upcast_attn=True, attn_implementation="eager")
+    torch.testing.assert_close(*(model(**inputs_for(model))[0] for model in models))
+
+
+def test_a_pickle_that_names_the_family_loads():
+    fused, _ = pair("BertForMaskedLM")
+    for module in fused.modules():
+        if hasattr(module, "original"):
+            rebuild, arguments, _ = module.__reduce_ex__(2)
+            assert type(rebuild(*arguments, "BERT")) is type(module)
+
+
+def test_a_vocabulary_projection_can_be_resized_and_fused_again():
+    fused, _ = pair("T5ForConditionalGeneration")
+    fused.resize_token_embeddings(64)
+    assert fused(**inputs_for(fused)).logits.shape == (3, 4, 64)
+    assert "  lm_head: fused" in ff.explain(ff.fuse(fused))
 
 
 def test_gpt2_with_cross_attention():

@@ -1,6 +1,5 @@
 """The attention sublayers of a Hugging Face layer: projections, cache, bias and mask."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,12 +28,6 @@ def cache_obstacle(cache: Any, has_memory: bool) -> str | None:
         if type(half).__module__ != "transformers.cache_utils":
             return f"its cache is a {type(half).__name__}"
     return None
-
-
-def records_weights() -> bool:
-    """Whether transformers collects attention weights. GPT-2 does not tell its layers so."""
-    wanted = sys.modules["transformers.utils.output_capturing"]._active_collector.get()
-    return wanted is not None and "attentions" in wanted
 
 
 def dropout_rate(parts: Parts) -> float:

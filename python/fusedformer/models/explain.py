@@ -28,7 +28,7 @@ _SKIPPED = "padding is skipped, and left as zeros"
 _NEVER = "padding is never skipped"
 _LEFT = "left to transformers, because "
 _NOT_YET = "not fused: call ff.fuse(model)"
-_SKIPS_FOR = {
+_SKIPS_FOR: dict[Any, str] = {
     FusedPoolingHead: "padding is skipped: only the first token is read",
     FusedGenerator: "padding is skipped in generate, when that returns only tokens",
     FusedSentenceEncoder: "padding is skipped in encode, when that returns sentence embeddings",
@@ -45,8 +45,8 @@ class Report(str):
 def explain(model: nn.Module) -> Report:
     """A printable report on `model` as it is now, with whatever hooks and adapters it has."""
     modules: list[Any] = list(model.modules())
-    skips = {
-        module.unseen_stack(): status
+    skips: dict[Any, str] = {
+        cls.unseen_stack(module): status
         for module in modules
         for cls, status in _SKIPS_FOR.items()
         if isinstance(module, cls)

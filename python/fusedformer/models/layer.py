@@ -1,5 +1,6 @@
 """The fused forward of a Hugging Face layer, for every family."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -56,9 +57,14 @@ class Plan:
 
 
 def requests(config: Any, call: Call, output: str) -> bool:
-    """Whether a call returns this optional output. An index of 0 selects a hidden state."""
-    value = call[output] if output in call else getattr(config, output, None)
-    return value is not None and value is not False
+    """Whether a call returns this optional output."""
+    # Not every model tells its layers what transformers' hooks are collecting from them.
+    collected = sys.modules["transformers.utils.output_capturing"]._active_collector.get()
+    if collected is not None and output in collected:
+        return True
+    name = f"output_{output}"
+    value = call[name] if name in call else getattr(config, name, None)
+    return value is not None and value is not False  # an index of 0 selects a hidden state
 
 
 class FusedLayer(FusedModule):
@@ -222,7 +228,7 @@ def _attention_obstacle(parts: Parts, call: Call, has_memory: bool) -> str | Non
     config = vars(module).get("config")
     if config is not None and config._attn_implementation not in ("sdpa", "eager"):
         return f"its attention is {config._attn_implementation!r}"
-    if requests(config, call, "output_attentions") or attention.records_weights():
+    if requests(config, call, "attentions"):
         return "attention weights are returned"
     if isinstance(dropout, nn.Module) and blocks.dropout_rate(dropout) is None:
         return "the dropout of its attention weights has a hook or an unknown class"

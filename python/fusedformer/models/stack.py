@@ -78,7 +78,7 @@ class FusedStack(FusedModule):
     def check_layers(self, call: Call) -> tuple[dict[nn.Module, Sublayers], str | None]:
         """Each layer's parts, and why something could see that padding is skipped, if it could."""
         checked: dict[nn.Module, Sublayers] = {}
-        if requests(vars(self).get("config"), call, "output_hidden_states"):
+        if requests(vars(self).get("config"), call, "hidden_states"):
             return checked, "hidden states are returned"
         parts = self._description.layout.find(self)
         for index, layer in enumerate(parts.pop("layers")):

@@ -82,7 +82,8 @@ def feed_forward(
     name, dropout_p = activation_name(activation), dropout_rate(dropout)
     parameters = linear_parameters(expand, contract, *(() if up is None else (up,)))
     if name and dropout_p is not None and parameters is not None:
-        w1, b1, w2, b2, w_up, b_up = (*parameters, None, None)[:6]
+        w1, b1, w2, b2, *gate = parameters
+        w_up, b_up = gate or (None, None)
         if w2.dtype == w1.dtype and b_up is None:
             return fused_feed_forward(x, w1, b1, w2, b2, name, up=w_up, dropout_p=dropout_p)
     hidden = project(x, expand, activation)
