@@ -6,10 +6,11 @@ import pickle
 import peft
 import pytest
 import torch
+import transformers
 from tiny_models import HEADS, inputs_for, layers_run, pair, tensors
 
 import fusedformer as ff
-from conformance import conform_modules, kernel_calls
+from conformance import conform_modules, heavy, kernel_calls
 
 GENERATORS = [
     "GPT2LMHeadModel",
@@ -53,7 +54,7 @@ def test_masks(head, kind):
     check(*pair(head), kind)
 
 
-@pytest.mark.parametrize("head", [CLASSIFIERS[2], "ViTForImageClassification", *GENERATORS[::2]])
+@pytest.mark.parametrize("head", [CLASSIFIERS[2], GENERATORS[0], heavy(GENERATORS[2])])
 def test_every_backend_and_dtype(head, device, dtype):
     check(*(model.to(device, dtype) for model in pair(head)))
 
@@ -93,6 +94,37 @@ def test_outputs_that_the_config_asks_for(head, output):
 @pytest.mark.parametrize("kind", ["none", "right"])
 def test_configs(head, config, kind):
     check(*pair(head, **config), kind)
+
+
+def test_causality_from_the_config_is_kept_when_padding_is_skipped():
+    fused, stock = pair("GPT2Model", skip_padding=True, is_causal=False)
+    check(fused, stock, "none")
+    assert "is_causal is set to False" in ff.explain(fused)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_a_bias_that_a_family_does_not_declare_is_left_to_transformers(implementation):
+    models = pair(CLASSIFIERS[0], attn_implementation=implementation)
+    bias = torch.randn(1, 4, 6, 6)
+    torch.testing.assert_close(*(m(**inputs_for(m), position_bias=bias).logits for m in models))
+
+
+def test_an_unknown_cache_is_left_to_transformers():
+    class Halving(transformers.DynamicCache):
+        def update(self, key, value, *args, **kwargs):
+            return super().update(key, value / 2, *args, **kwargs)
+
+    fused, stock = pair("GPT2Model")
+    assert not tokens_in_layers(fused, past_key_values=Halving())
+    outputs = [model(**inputs_for(model), past_key_values=Halving()) for model in (fused, stock)]
+    assert torch.equal(outputs[0][0], outputs[1][0])
+
+
+def test_an_unknown_way_of_collecting_outputs_leaves_layers_unfused(monkeypatch):
+    monkeypatch.delattr("transformers.utils.output_capturing._active_collector")
+    with pytest.warns(UserWarning, match="supports Hugging Face BERT, RoBERTa, .* T5, Whisper"):
+        fused, _ = pair("GPT2Model")
+    assert "collects its outputs in an unknown way" in ff.explain(fused)
 
 
 def test_gpt2_with_upcast_attention():
@@ -165,6 +197,7 @@ def test_an_image_classifier_has_one_query_in_its_last_layer():
     fused, _ = pair("ViTForImageClassification")
     assert tokens_in_layers(fused) == [15, 3]
     assert tokens_in_layers(fused.vit) == [15, 15]
+    assert "vit: its last layer computes only the first token" in ff.explain(fused)
 
 
 def test_a_replaced_classifier_gets_every_position():
@@ -349,3 +382,13 @@ def test_compile(head):
         torch.testing.assert_close(compiled(**inputs).logits, stock(**inputs).logits)
     (graph,) = graphs
     assert "fusedformer.attention" in graph.code
+
+
+@pytest.mark.parametrize("head", CLASSIFIERS[:1] + GENERATORS[2:3])
+def test_layers_compiled_one_by_one(head):
+    fused, stock = pair(head)
+    torch.compiler.reset()
+    for module in fused.modules():
+        if hasattr(module, "sublayers"):
+            module.compile(backend="eager", fullgraph=True)
+    torch.testing.assert_close(*(model(**inputs_for(model)).logits for model in (fused, stock)))

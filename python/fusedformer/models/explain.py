@@ -127,10 +127,13 @@ def _fused(owner: nn.Module, parts: Iterable[Any]) -> str:
     )
 
 
-def _padding(stack: FusedStack, skip: str | None) -> str:
+def _padding(stack: FusedStack, skip: str | None) -> str | None:
+    _, obstacle = stack.check_layers({})
+    if not stack._description.has_padding:
+        is_pooled = skip is not None and obstacle is None and stack.skip_padding is not False
+        return "its last layer computes only the first token" if is_pooled else None
     if stack.skip_padding is False:
         return _NEVER
-    _, obstacle = stack.check_layers({})
     if stack.skip_padding:
         return (
             _SKIPPED

@@ -45,6 +45,7 @@ class Stack:
     a module that sees the last layer's output."""
 
     layout: Layout
+    has_padding: bool = field(default=True, kw_only=True)
 
 
 @dataclass(frozen=True)

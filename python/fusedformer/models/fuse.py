@@ -27,6 +27,7 @@ from fusedformer.models.heads import (
 from fusedformer.models.layer import FusedLayer
 from fusedformer.models.sentence_encoder import FusedSentenceEncoder, library_name
 from fusedformer.models.stack import FusedStack
+from fusedformer.nn.inspection import output_collector
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
 from fusedformer.ops.arguments import invalid
 
@@ -130,6 +131,8 @@ def refusal(module: nn.Module, match: Match) -> str | None:
         return f"its class, {cls.__module__}.{cls.__name__}, may compute something else"
     if "forward" in vars(module):
         return "its forward has been replaced"
+    if output_collector() is None:
+        return "this version of transformers collects its outputs in an unknown way"
     if not isinstance(description, Layer):
         layouts = [description.layout]
     else:

@@ -1,6 +1,5 @@
 """The fused forward of a Hugging Face layer, for every family."""
 
-import sys
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from fusedformer.models.family import Layer
 from fusedformer.models.fused_module import Call, FusedModule
 from fusedformer.models.layout import Parts
 from fusedformer.nn import blocks
-from fusedformer.nn.inspection import is_tokenwise
+from fusedformer.nn.inspection import is_tokenwise, output_collector
 from fusedformer.nn.packing import Packing
 
 
@@ -59,7 +58,7 @@ class Plan:
 def requests(config: Any, call: Call, output: str) -> bool:
     """Whether a call returns this optional output."""
     # Not every model tells its layers what transformers' hooks are collecting from them.
-    collected = sys.modules["transformers.utils.output_capturing"]._active_collector.get()
+    collected = output_collector().get()
     if collected is not None and output in collected:
         return True
     name = f"output_{output}"
@@ -112,6 +111,8 @@ class FusedLayer(FusedModule):
         if description.cross_attention and call.get("encoder_hidden_states") is not None:
             cross, other = description.cross_attention.read(self, source)
             obstacle = obstacle or other
+        if call.get("position_bias") is not None and "position_bias" not in self._positional:
+            obstacle = "position_bias is given"
         obstacle = obstacle or _attention_obstacle(own, call, cross is not None)
         return Sublayers(own, cross, feed_forward, obstacle)
 
@@ -216,7 +217,7 @@ class FusedLayer(FusedModule):
 
     def _dropout(self, dropout: Any) -> Any:
         """A probability applies only in training. A module knows that by itself."""
-        return dropout if self.training or isinstance(dropout, nn.Module) else None
+        return dropout if self.training or callable(dropout) else None
 
     def _clamped(self, x: Tensor) -> Tensor:
         clamp = self._description.clamp
@@ -232,8 +233,9 @@ def _attention_obstacle(parts: Parts, call: Call, has_memory: bool) -> str | Non
         return "attention weights are returned"
     if isinstance(dropout, nn.Module) and blocks.dropout_rate(dropout) is None:
         return "the dropout of its attention weights has a hook or an unknown class"
-    if call.get("is_causal") not in (None, attention.is_decoder(module)):
-        return "is_causal is given"
+    is_causal = call.get("is_causal", None if config is None else vars(config).get("is_causal"))
+    if is_causal not in (None, attention.is_decoder(module)):
+        return f"is_causal is set to {is_causal}"
     if call.get("softcap") is not None:
         return "softcap is given"
     if (cache := attention.cache_of(call)) is None:

@@ -29,7 +29,7 @@ VIT = Family(
             ),
             norm_first=True,
         ),
-        "ViTModel": Stack(Layout({}, layers="layers", norm="layernorm")),
+        "ViTModel": Stack(Layout({}, layers="layers", norm="layernorm"), has_padding=False),
         "ViTForImageClassification": PoolingHead(Layout({}, stack="vit")),
     },
 )

@@ -1,5 +1,6 @@
 """Whether a module can be replaced by a kernel without anybody noticing."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,11 @@ def _is_hooked(module: nn.Module, harmless: tuple[str, ...]) -> bool:
         return False
     hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
     return not all(str(getattr(hook, "__module__", "")).startswith(harmless) for hook in hooks)
+
+
+def output_collector() -> Any:
+    """The variable in which transformers' hooks find what to collect, or None if it is unknown."""
+    return getattr(sys.modules.get(_IDLE_HOOKS[0]), "_active_collector", None)
 
 
 def has_global_hooks() -> bool:
