@@ -46,9 +46,11 @@ bench: $(VENV)/.peers $(VENV)/.built
 		$(VENV)/bin/python benchmarks/$$suite.py || exit; done
 
 # The build uses the environment's own torch, so that pip does not download a second one.
+# Of CUTLASS it needs only the headers.
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) "setuptools>=77" cmake ninja pybind11 torch
+	$(PIP) --no-deps "nvidia-cutlass==4.2.*"
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools $(call sources_in,csrc) CMakeLists.txt $(wildcard cmake/*) setup.py

@@ -18,8 +18,6 @@ from typing import Any
 import torch
 import typer
 
-from gpu_timing import milliseconds, wall_milliseconds
-
 ROOT = Path(__file__).resolve().parents[1]
 STAGE_SECONDS = 570
 
@@ -30,8 +28,14 @@ class Stage(str, Enum):
     test_attention = "test-attention"
     test_others = "test-others"
     test_large = "test-large"
+    memcheck = "memcheck"
+    racecheck = "racecheck"
     ops = "ops"
+    ops_compiled = "ops-compiled"
     models = "models"
+    models_compiled = "models-compiled"
+    training = "training"
+    training_compiled = "training-compiled"
     tune = "tune"
 
 
@@ -62,8 +66,8 @@ def main(
     failed = False
     for stage in stages:
         start = time.monotonic()
-        if stage in (Stage.ops, Stage.models):
-            result = benchmark(stage, "cpu" if rehearse else "cuda", rehearse)
+        if stage.value.startswith(("ops", "models", "training")):
+            result = benchmark(stage, output, rehearse, facts["card"])
         else:
             result = run(command(stage, output, rehearse), output / f"{stage.value}.log")
         report = {**facts, "seconds": round(time.monotonic() - start), **result}
@@ -76,15 +80,37 @@ def main(
 
 
 def command(stage: Stage, output: Path, rehearse: bool) -> list[str]:
+    python = sys.executable
     if stage is Stage.build:
-        return ["setup.py", "--quiet", "egg_info", "build_ext", "--inplace"]
+        return [python, "setup.py", "--quiet", "egg_info", "build_ext", "--inplace"]
     # A rehearsal loads the tests' interpreter, because Triton's own computes bfloat16 wrongly.
     run_module = "tests/interpreter.py" if rehearse else "-m"
     if stage is Stage.check:
-        return [run_module, "fusedformer", "check"]
+        return [python, run_module, "fusedformer", "check"]
     if stage is Stage.tune:
         small = ["--device=cpu", "--tiny", "--only=half( 64)?$"] if rehearse else []
-        return [run_module, "tune_tiles", f"--output={output / 'tiles.json'}", *small]
+        return [python, run_module, "tune_tiles", f"--output={output / 'tiles.json'}", *small]
+    if stage in (Stage.memcheck, Stage.racecheck):
+        # Without torch's cache of memory, each tensor has bounds that the tool knows.
+        sanitizer = [
+            "env",
+            "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
+            "compute-sanitizer",
+            f"--tool={stage.value}",
+            "--error-exitcode=1",
+            "--kernel-name=kns=2ff4cuda",
+        ]
+        tests = [
+            python,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "tests/cuda_backend/test_kernel_variants.py",
+            "-k",
+            "cuda-gpu and not allocation",
+        ]
+        return tests if rehearse else sanitizer + tests
     chosen, marks = {
         Stage.test_attention: ("gpu and attention", "not large"),
         Stage.test_others: ("gpu and not attention and not rehearsal", "not large"),
@@ -93,6 +119,7 @@ def command(stage: Stage, output: Path, rehearse: bool) -> list[str]:
     # Compiling takes most of the time, so the tests run on every core.
     workers = 0 if rehearse or stage is Stage.test_large else min(os.cpu_count() or 1, 16)
     return [
+        python,
         "-m",
         "pytest",
         "-q",
@@ -111,7 +138,7 @@ def run(arguments: list[str], log: Path) -> dict[str, Any]:
     }
     with log.open("w") as file:
         # `timeout` ends the whole process group, test workers included.
-        limited = ["timeout", str(STAGE_SECONDS), sys.executable, *arguments]
+        limited = ["timeout", str(STAGE_SECONDS), *arguments]
         status = subprocess.run(
             limited, cwd=ROOT, env=environment, stdout=file, stderr=file
         ).returncode
@@ -121,44 +148,24 @@ def run(arguments: list[str], log: Path) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def benchmark(stage: Stage, device: str, tiny: bool) -> dict[str, Any]:
-    from gpu_cases import Cases  # which needs the build
+def benchmark(stage: Stage, output: Path, rehearse: bool, card: str) -> dict[str, Any]:
+    # These need the build.
+    from gpu_cases import OpCases
+    from gpu_measure import draw, faster_backends, measure
+    from gpu_models import model_cases
 
-    deadline = time.monotonic() + STAGE_SECONDS - 60
-    source = torch.randn(64 if tiny else 1 << 28, device=device)
-    target = torch.empty_like(source)
-    copy_rate = 2 * source.nbytes / milliseconds(lambda: target.copy_(source), device)
-    rows = []
-    for case in getattr(Cases(device, tiny), stage.value)():
-        if time.monotonic() > deadline:
-            rows.append({"case": case.name, "ms": {}, "errors": {"fused": "out of time"}})
-            continue
-        row: dict[str, Any] = {"case": case.name, "ms": {}, "wall_ms": {}, "errors": {}}
-        for name, call in case.contenders.items():
-            try:
-                call()
-                row["ms"][name] = milliseconds(call, device)
-                row["wall_ms"][name] = wall_milliseconds(call, device)
-            except Exception as error:  # an SDPA backend refuses what it lacks
-                row["errors"][name] = f"{type(error).__name__}: {error}"[:300]
-        if ours := row["ms"].get("fused"):
-            row["speedup"] = (
-                min((ms for name, ms in row["ms"].items() if name != "fused"), default=0) / ours
-            )
-            row["share_of_copy_rate"] = case.bytes_moved / ours / copy_rate
-            row["tflops"] = case.operations / ours / 1e9
-        summary = (
-            "{speedup:.2f}× the best peer, {share_of_copy_rate:.0%} of copy, {tflops:.0f} TFLOP/s"
-        )
-        print(
-            f"{case.name}: {summary.format(**row) if ours else row['errors']['fused']}", flush=True
-        )
-        rows.append(row)
-    return {
-        "passed": all("fused" in row["ms"] for row in rows),
-        "copy_tb_per_s": copy_rate / 1e9,
-        "results": rows,
-    }
+    device, compiled = "cpu" if rehearse else "cuda", stage.value.endswith("compiled")
+    if stage.value.startswith("ops"):
+        cases = iter(OpCases(device, rehearse, compiled))
+    else:
+        cases = model_cases(device, rehearse, stage.value.startswith("training"), compiled)
+    # The last contender may start a compilation just before the deadline.
+    result = measure(cases, device, time.monotonic() + STAGE_SECONDS - (120 if compiled else 30))
+    draw(result["results"], f"{stage.value}, {card}", output / f"{stage.value}.png")
+    if stage is Stage.ops:
+        table = faster_backends(result["results"])
+        (output / "gpu_defaults.json").write_text(json.dumps(table, indent=1) + "\n")
+    return result
 
 
 if __name__ == "__main__":

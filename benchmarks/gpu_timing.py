@@ -17,13 +17,24 @@ def milliseconds(call: Callable[[], Any], device: str) -> float:
     return do_bench(call, warmup=10, rep=50, return_mode="median")
 
 
-def wall_milliseconds(call: Callable[[], Any], device: str) -> float:
+def wall_milliseconds(call: Callable[[], Any], device: str, repeats: int = 21) -> float:
     """The time from a call to its result, which for small inputs is the host's."""
     times = []
-    for _ in range(1 if device == "cpu" else 21):
+    for _ in range(1 if device == "cpu" else repeats):
         start = time.perf_counter()
         call()
         if device != "cpu":
             torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times)
+
+
+def host_milliseconds(call: Callable[[], Any]) -> float:
+    """The time until a call returns, with the card idle before it."""
+    times = []
+    for _ in range(21):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
         times.append(time.perf_counter() - start)
     return 1e3 * statistics.median(times)

@@ -73,3 +73,13 @@ def test_the_compiler_takes_the_choice_as_a_constant(card):
 
     assert count(torch.zeros(())) == 2
     assert backends._ask_gpu.cache_info().misses == 1  # it was run, not traced
+
+
+def test_small_inputs_and_hoppers_products_prefer_cuda(card, monkeypatch):
+    monkeypatch.setitem(backends.GPU_DEFAULTS, "linear", {"half": "triton", "small": "cuda"})
+    card((9, 0))
+    assert backends.serving("linear", GPU, torch.float16)[0] == "triton"
+    assert backends.serving("linear", GPU, torch.float16, is_small=True)[0] == "cuda"
+    if cuda_library.hopper_absence() is None:
+        with ff.hopper_products():
+            assert backends.serving("linear", GPU, torch.float16)[0] == "cuda"

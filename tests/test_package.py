@@ -98,7 +98,7 @@ def test_info():
 
 def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(backends, "ON_CPU", ("cpu",))
-    monkeypatch.setattr(backends, "_ask_gpu", lambda *_: ())
+    monkeypatch.setattr("fusedformer.cli.check.devices", lambda: [torch.device("cpu")])
     result = CliRunner().invoke(app, ["check"])
     assert (result.exit_code, result.output.splitlines()[-1]) == (0, "All checks passed")
     monkeypatch.setattr(backends.cpu, "softmax_backward", lambda *args: args[3].fill_(float("nan")))

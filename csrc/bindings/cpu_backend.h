@@ -36,6 +36,7 @@ class Backend {
   void run(const Linear& args) { cpu::kernels().linear(args); }
   void run(const ActivationForward& args) { cpu::kernels().activation_forward(args); }
   void run(const ActivationBackward& args) { cpu::kernels().activation_backward(args); }
+  void run(const EncoderLayer& args) { cpu::kernels().encoder_layer(args); }
 
  private:
   std::vector<std::vector<Index>> checked_offsets_;

@@ -4,6 +4,8 @@
 
 #include <new>
 
+#include "cuda/hopper.h"
+
 #define FF_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace ff::bindings {
@@ -48,6 +50,10 @@ float* Backend::scratch(Index floats) {
 }
 
 FF_EXPORT const char* ff_cuda_build() { return FF_CUDA_BUILD; }
+
+#ifdef FF_HOPPER
+FF_EXPORT void ff_cuda_use_hopper(bool enabled) { cuda::hopper::is_enabled = enabled; }
+#endif
 
 // Why the current device cannot run these kernels, or null if it can.
 FF_EXPORT const char* ff_cuda_problem(bool tensor_cores) {

@@ -1,14 +1,13 @@
-#include "bindings/arguments.h"
-#include "cpu/instruction_set.h"
+#include "bindings/backend.h"
 
 namespace ff::bindings {
 namespace {
 
-cpu::Dense dense(const Matrix& weight, const Argument& bias) {
+Dense dense(const Matrix& weight, const Argument& bias) {
   return {weight, bias.vector(weight.rows)};
 }
 
-cpu::Dense third(const cpu::Dense& stacked, Index index) {
+Dense third(const Dense& stacked, Index index) {
   const Index rows = stacked.weight.rows / 3;
   return {stacked.weight.row_range(index * rows, rows),
           stacked.bias.block(0, index * rows, 1, rows)};
@@ -20,11 +19,12 @@ void encoder_layer(Tensor x, Tensor wq, OptionalTensor bq, OptionalTensor wk, Op
                    OptionalTensor gain1, OptionalTensor shift1, Tensor w1, OptionalTensor b1,
                    Tensor w2, OptionalTensor b2, OptionalTensor gain2, OptionalTensor shift2,
                    OptionalTensor relative_bias, OptionalTensor mask, OptionalTensor cu_seq,
-                   Tensor out, int64_t head_size, double scale, bool is_causal, double eps1,
-                   double eps2, int64_t activation, bool norm_first) {
+                   Tensor out, int64_t longest, int64_t head_size, double scale, bool is_causal,
+                   double eps1, double eps2, int64_t activation, bool norm_first) {
+  Backend backend(x);
   require(x.dim() == 3, "x", "must be (samples, tokens, width)");
   require(wk.has_value() == wv.has_value(), "wk and wv", "go together");
-  cpu::EncoderLayer args{};
+  EncoderLayer args{};
   args.x = FF_INPUT(x).matrix();
   const Index width = args.x.cols, stacked = FF_INPUT(wq).matrix().rows;
   const Index inner = wk ? stacked : stacked / 3, hidden = FF_INPUT(w1).matrix().rows;
@@ -35,7 +35,7 @@ void encoder_layer(Tensor x, Tensor wq, OptionalTensor bq, OptionalTensor wk, Op
     args.key = dense(FF_INPUT(wk).matrix(inner, width), FF_INPUT(bk));
     args.value = dense(FF_INPUT(wv).matrix(inner, width), FF_INPUT(bv));
   } else {
-    const cpu::Dense all = dense(FF_INPUT(wq).matrix(3 * inner, width), FF_INPUT(bq));
+    const Dense all = dense(FF_INPUT(wq).matrix(3 * inner, width), FF_INPUT(bq));
     args.query = third(all, 0);
     args.key = third(all, 1);
     args.value = third(all, 2);
@@ -50,15 +50,12 @@ void encoder_layer(Tensor x, Tensor wq, OptionalTensor bq, OptionalTensor wk, Op
   args.out = FF_OUTPUT(out).matrix(args.x.rows, width);
   args.sequences = x.size(0);
   args.length = x.size(1);
-  std::vector<Index> offsets;
   if (cu_seq) {
-    offsets = offsets_from("cu_seq", *cu_seq, args.x.rows, args.x.rows);
-    args.offsets = offsets.data();
-    args.sequences = std::ssize(offsets) - 1;
-    args.length = 0;
-    for (Index i = 0; i < args.sequences; ++i)
-      args.length = max(args.length, offsets[i + 1] - offsets[i]);
-    args.relative_bias = FF_INPUT(relative_bias).matrix(inner / head_size, 2 * args.length - 1);
+    require(longest >= 0, "longest", "must not be negative");
+    args.offsets = backend.offsets("cu_seq", *cu_seq, args.x.rows, longest);
+    args.sequences = cu_seq->numel() - 1;
+    args.length = longest;
+    args.relative_bias = FF_INPUT(relative_bias).matrix(inner / head_size, 2 * longest - 1);
   } else {
     require(!relative_bias, "relative_bias", "needs cu_seq");
     args.mask = FF_MASK(mask).grid(args.sequences, inner / head_size, args.length, args.length);
@@ -68,23 +65,21 @@ void encoder_layer(Tensor x, Tensor wq, OptionalTensor bq, OptionalTensor wk, Op
   args.is_causal = is_causal;
   args.activation = activation_from(activation);
   args.norm_first = norm_first;
-  cpu::kernels().encoder_layer(args);
+  backend.run(args);
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
   m.def(
-      "encoder_layer_cpu(Tensor x, Tensor wq, Tensor? bq, Tensor? wk, Tensor? bk, Tensor? wv, "
+      FF_OP(encoder_layer) "(Tensor x, Tensor wq, Tensor? bq, Tensor? wk, Tensor? bk, Tensor? wv, "
       "Tensor? bv, Tensor wo, Tensor? bo, Tensor? gain1, Tensor? shift1, Tensor w1, Tensor? b1, "
       "Tensor w2, Tensor? b2, Tensor? gain2, Tensor? shift2, Tensor? relative_bias, Tensor? mask, "
       "Tensor? cu_seq, "
-      "Tensor(a!) out, int head_size, float scale, bool is_causal, float eps1, float eps2, "
+      "Tensor(a!) out, int longest, int head_size, float scale, bool is_causal, float eps1, float eps2, "
       "int activation, bool norm_first) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(fusedformer, CPU, m) {
-  m.impl("encoder_layer_cpu", TORCH_BOX(&encoder_layer));
-}
+FF_IMPLEMENTATIONS(m) { m.impl(FF_OP(encoder_layer), TORCH_BOX(&encoder_layer)); }
 
 }  // namespace ff::bindings

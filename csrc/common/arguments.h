@@ -26,6 +26,11 @@ struct Offsets {
   Offsets() = default;
   FF_INLINE Offsets(const Index* values) : data(values) {}
   FF_INLINE explicit operator bool() const { return data != nullptr; }
+  FF_INLINE Offsets from(Index i) const {
+    Offsets rest = *this;
+    if (data) rest.data = static_cast<const char*>(data) + i * stride * (is_int64 ? 8 : 4);
+    return rest;
+  }
   FF_INLINE Index operator[](Index i) const {
     return is_int64 ? static_cast<const std::int64_t*>(data)[i * stride]
                     : static_cast<const std::int32_t*>(data)[i * stride];
@@ -47,8 +52,8 @@ struct SoftmaxBackward {
   Dropout dropout;
 };
 
-// Packed input is one sample, cut into `sequences` by two arrays of offsets. On a CPU, these count
-// from their first entry, and `out` may be `query`.
+// Packed input is one sample, cut into `sequences` by two arrays of offsets, which a CPU counts
+// from their first entry. `out` may be `query`.
 struct Attention {
   MatrixGrid query, key, value, mask, out;
   MatrixGrid stats;      // each query's largest score and sum of exponentials; optional in forward
@@ -123,6 +128,53 @@ struct ActivationBackward {
   Matrix grad_pre, grad_gate, grad_bias, out;
   Activation activation;
   Dropout dropout;
+};
+
+struct Dense {
+  Matrix weight, bias;
+};
+
+struct Norm {
+  Matrix weight, bias;
+  float eps;
+};
+
+// The rows of x are `sequences` of `length` tokens each, or of at most that many, cut by `offsets`.
+struct EncoderLayer {
+  Matrix x, out;
+  Dense query, key, value, output, expand, contract;
+  Norm norm1, norm2;
+  MatrixGrid mask;
+  Matrix relative_bias;  // (heads, 2 * length - 1)
+  Offsets offsets;
+  Index sequences, length, head_size;
+  float scale;
+  bool is_causal, norm_first;
+  Activation activation;
+
+  // For `count` sequences from `first` on, given their projections. The result replaces the
+  // queries.
+  FF_INLINE Attention self_attention(Index first, Index count, const Matrix& queries,
+                                     const Matrix& keys, const Matrix& values) const {
+    const Index samples = offsets ? 1 : count, rows = queries.rows / samples;
+    const auto by_heads = [&](const Matrix& all) __attribute__((always_inline)) {
+      return MatrixGrid{all.block(0, 0, rows, head_size), samples, all.cols / head_size,
+                        rows * all.row_stride, head_size};
+    };
+    Attention args{};
+    args.query = args.out = by_heads(queries);
+    args.key = by_heads(keys);
+    args.value = by_heads(values);
+    args.mask = mask;
+    args.mask.first = mask.at(first, 0);
+    args.relative_bias = relative_bias;
+    args.query_offsets = args.key_offsets = offsets.from(first);
+    args.sequences = count;
+    args.max_queries = args.max_keys = length;
+    args.scale = scale;
+    args.is_causal = is_causal;
+    return args;
+  }
 };
 
 }  // namespace ff

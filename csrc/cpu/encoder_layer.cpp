@@ -61,29 +61,6 @@ Index first_token(const EncoderLayer& args, Index sequence) {
   return args.offsets ? args.offsets[sequence] : sequence * args.length;
 }
 
-// Self-attention within each of `sequences`. The result replaces the queries.
-void attend(const EncoderLayer& args, Range sequences, const Matrix (&qkv)[3]) {
-  const auto by_heads = [&](const Matrix& x) {
-    const Index samples = args.offsets ? 1 : sequences.size(), rows = x.rows / samples;
-    return MatrixGrid{x.block(0, 0, rows, args.head_size), samples, x.cols / args.head_size,
-                      rows * x.row_stride, args.head_size};
-  };
-  Attention attention{};
-  attention.query = attention.out = by_heads(qkv[0]);
-  attention.key = by_heads(qkv[1]);
-  attention.value = by_heads(qkv[2]);
-  attention.mask = args.mask;
-  attention.mask.first = args.mask.at(sequences.begin, 0);
-  attention.relative_bias = args.relative_bias;
-  attention.query_offsets = attention.key_offsets =
-      args.offsets ? args.offsets + sequences.begin : nullptr;
-  attention.sequences = sequences.size();
-  attention.max_queries = attention.max_keys = args.length;
-  attention.scale = args.scale;
-  attention.is_causal = args.is_causal;
-  attention_forward(attention);
-}
-
 void run_sequences(const EncoderLayer& args, Range sequences) {
   const Index first = first_token(args, sequences.begin),
               tokens = first_token(args, sequences.end) - first;
@@ -98,7 +75,7 @@ void run_sequences(const EncoderLayer& args, Range sequences) {
         args, x.row_range(row, rows),
         {qkv[0].row_range(row, rows), qkv[1].row_range(row, rows), qkv[2].row_range(row, rows)});
   });
-  attend(args, sequences, qkv);
+  attention_forward(args.self_attention(sequences.begin, sequences.size(), qkv[0], qkv[1], qkv[2]));
   const Index hidden = args.expand.weight.rows;
   for_each_token_tile(tokens, hidden * x.cols, hidden, [&](Index row, Index rows) {
     finish_tokens(args, x.row_range(row, rows), qkv[0].row_range(row, rows),

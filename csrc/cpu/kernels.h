@@ -13,29 +13,6 @@ struct FeedForward {
   Dropout dropout;
 };
 
-struct Dense {
-  Matrix weight, bias;
-};
-
-struct Norm {
-  Matrix weight, bias;
-  float eps;
-};
-
-// The rows of x are `sequences` of `length` tokens each, or of at most that many, cut by `offsets`.
-struct EncoderLayer {
-  Matrix x, out;
-  Dense query, key, value, output, expand, contract;
-  Norm norm1, norm2;
-  MatrixGrid mask;
-  Matrix relative_bias;  // (heads, 2 * length - 1)
-  const Index* offsets;
-  Index sequences, length, head_size;
-  float scale;
-  bool is_causal, norm_first;
-  Activation activation;
-};
-
 struct Kernels {
   void (*softmax_forward)(const SoftmaxForward&);
   void (*softmax_backward)(const SoftmaxBackward&);

@@ -43,7 +43,7 @@ FF_DEVICE void activate(Activation activation, const Pack<W> x, Body body) {
 }
 
 inline bool is_packable(const Epilogue& e) {
-  return are_packable(e.out, e.bias, e.pre_activation, e.gate);
+  return are_packable(e.out, e.bias, e.pre_activation, e.gate, e.residual);
 }
 
 inline bool is_packable(const ActivationBackward& e) {
@@ -63,6 +63,10 @@ FF_DEVICE void apply(const Epilogue& epilogue, Pack<W> x, Index row, Index col) 
     unrolled<W>([&](int i) { x[i] *= gate[i]; });
   }
   drop(x, epilogue.dropout, generator_for(epilogue.dropout, row), col);
+  if (epilogue.residual) {
+    const Pack<W> residual = load<W>(epilogue.residual, row, col);
+    unrolled<W>([&](int i) { x[i] += residual[i]; });
+  }
   store(epilogue.out, row, col, x);
 }
 
@@ -84,7 +88,7 @@ FF_DEVICE void differentiate(const ActivationBackward& args, const Pack<W>& grad
     unrolled<W>([&](int i) { factors[i] *= gate[i]; });
   }
   unrolled<W>([&](int i) { grad_bias[i] += result[i] = grad[i] * factors[i] * slopes[i]; });
-  store(args.grad_pre, row, col, result);
+  if (args.grad_pre) store(args.grad_pre, row, col, result);
   if (args.out) {
     unrolled<W>([&](int i) { result[i] = values[i] * factors[i]; });
     store(args.out, row, col, result);

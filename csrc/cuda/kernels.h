@@ -10,6 +10,7 @@ inline constexpr int kWidestHead = 128;
 struct Card {
   int multiprocessors;
   int shared_bytes;  // the most that one block may have
+  int generation;    // the compute capability's first number
 };
 
 Card card_of(int device);
@@ -45,6 +46,7 @@ void run(const Attention& args, Context& context);
 void run(const AttentionBackward& args, Context& context);
 void run(const Linear& args, Context& context);
 void run(const HiddenBackward& args, Context& context);
+void run(const EncoderLayer& args, Context& context);
 
 // Why the current device cannot run the first group or the second, or null if it can.
 const char* row_kernel_problem();

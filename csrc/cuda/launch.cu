@@ -32,7 +32,8 @@ Card card_of(int device) {
       return value;
     };
     known = {attribute(cudaDevAttrMultiProcessorCount),
-             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+             attribute(cudaDevAttrComputeCapabilityMajor)};
     known_device = device;
   }
   return known;

@@ -1,6 +1,9 @@
 // Half-precision products on tensor cores, with an epilogue or its derivative applied on the chip.
+#include <algorithm>
+
 #include "cuda/column_sums.cuh"
 #include "cuda/epilogue.cuh"
+#include "cuda/hopper.h"
 #include "cuda/warp_product.cuh"
 
 namespace ff::cuda {
@@ -162,9 +165,30 @@ void with_blocking(const Matrix& x, const Matrix& weight, Index cols, const Card
   });
 }
 
+#ifdef FF_HOPPER
+// Whether Hopper's product can take these operands, and has most of a tile of rows to work on.
+bool suits_hopper(const Card& card, Activation activation, const Matrix& x,
+                  std::initializer_list<Matrix> others) {
+  const auto suits_tma = [&](const Matrix& m) {
+    return !m || (m.dtype == x.dtype && is_packable(m) && min(m.rows, m.cols) > 0 &&
+                  max(m.rows, m.cols) <= 1 << 30 && (m.rows == 1 || m.row_stride >= m.cols));
+  };
+  return hopper::is_enabled && card.generation == 9 && x.dtype != Dtype::kFloat32 && x.rows > 64 &&
+         (activation == Activation::kGelu || activation == Activation::kRelu) && suits_tma(x) &&
+         std::all_of(others.begin(), others.end(), suits_tma);
+}
+#endif
+
 }  // namespace
 
 void run(const Linear& args, Context& context) {
+#ifdef FF_HOPPER
+  const auto& [weight, e] = args.projections[0];
+  if (args.count == 1 && !e.gate && !e.dropout && !e.residual &&
+      suits_hopper(context.card, e.activation, args.x, {weight, e.bias, e.pre_activation, e.out})) {
+    return hopper::run(args.x, args.projections[0], context);
+  }
+#endif
   ForwardParameters parameters{args.x, {}, true};
   Index cols = 0;
   for (int i = 0; i < args.count; ++i) {
@@ -184,6 +208,21 @@ void run(const Linear& args, Context& context) {
 
 void run(const HiddenBackward& args, Context& context) {
   check_operands(args.x, args.weight);
+#ifdef FF_HOPPER
+  const ActivationBackward& e = args.epilogue;
+  if (!e.gate && !e.dropout &&
+      suits_hopper(context.card, e.activation, args.x,
+                   {args.weight.transposed(), e.pre_activation, e.grad_pre, e.out})) {
+    hopper::run(args, context);
+    // The derivative of no activation, with nothing stored, is a sum of columns.
+    if (e.grad_bias)
+      run(
+          ActivationBackward{
+              e.grad_pre, e.grad_pre, {}, {}, {}, e.grad_bias, {}, Activation::kNone, {}},
+          context);
+    return;
+  }
+#endif
   with_blocking(args.x, args.weight, args.weight.rows, context.card, [&]<class B>() {
     const Index down = ceil_div(args.x.rows, B::kRows);
     const BackwardParameters parameters{

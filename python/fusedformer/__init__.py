@@ -1,7 +1,7 @@
 """Fused Transformer kernels for PyTorch."""
 
 from fusedformer import nn
-from fusedformer.backends import backend
+from fusedformer.backends import backend, hopper_products
 from fusedformer.backends.cpu import instruction_set
 from fusedformer.models.explain import explain
 from fusedformer.models.fuse import fuse, unfuse
@@ -20,6 +20,7 @@ __all__ = [
     "explain",
     "feed_forward",
     "fuse",
+    "hopper_products",
     "instruction_set",
     "linear",
     "nn",

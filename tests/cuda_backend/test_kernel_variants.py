@@ -1,5 +1,6 @@
 """Each variant that the launchers choose among, at sizes that the general tests seldom draw."""
 
+import copy
 import itertools
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 
 import eager
 import fusedformer as ff
-from conformance import arrange, conform
+from conformance import arrange, conform, conform_modules, randomize
 from fusedformer import backends
+from fusedformer.ops.op import Op
 from fusedformer.ops.qkv import qkv
 
 pytestmark = pytest.mark.parametrize(
@@ -72,7 +74,8 @@ def test_one_query_shares_out_its_keys(randn):
 
 
 @pytest.mark.parametrize("values", [[-5, 3, 200], [9, 2, 7], [0, 2**31 - 1, -(2**31)]])
-def test_invalid_offsets_stay_in_bounds(randn, device, values, monkeypatch):
+def test_invalid_offsets_stay_in_bounds_in_backward(randn, device, values, monkeypatch):
+    """The results are unspecified. The sanitizers check the addresses."""
     monkeypatch.setattr("fusedformer.ops.varlen_attention._check_offsets", lambda args: None)
     x, bias = randn(12, 2, 8).requires_grad_(), randn(2, 11).requires_grad_()
     offsets = torch.tensor(values, dtype=torch.int32, device=device)
@@ -126,3 +129,19 @@ def test_a_failed_allocation_is_torchs_out_of_memory_error(device):
     saved = q, k, k, None, None, None, None, q, view(*q.shape[:3], 2)
     with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
         backends.kernels("cuda").attention_backward(q, saved, [None] * 4, 0, 0, 1.0, False, 0.0)
+
+
+@in_half
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("width", [48, 30])
+@torch.no_grad()
+def test_a_whole_layer_in_one_call(randn, device, dtype, norm_first, width, monkeypatch):
+    stock = torch.nn.TransformerEncoderLayer(width, 3, 75, batch_first=True, norm_first=norm_first)
+    stock = randomize(stock).to(device, dtype).eval()
+    x, pads = randn(2, 70, width), randn(2, 70) > 1
+    monkeypatch.setattr(Op, "run", None)
+    conform_modules(
+        ff.fuse(copy.deepcopy(stock)),
+        stock,
+        lambda layer, to: layer(to(x), src_key_padding_mask=pads),
+    )

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from fusedformer.backends import cuda_library
 from fusedformer.backends.cpu import extension
 
 triton = pytest.importorskip("triton", reason="its wheel carries cuobjdump")
@@ -62,3 +63,14 @@ def test_the_intended_instructions(instructions):
             assert "activation" in name or uses(found, "SHFL.BFLY"), name
             counts[architecture][1] += 1
     assert set(map(tuple, counts.values())) == {(43, 14)}
+
+
+@pytest.mark.skipif(bool(cuda_library.hopper_absence()), reason="they are not built")
+def test_hoppers_products_use_wgmma_and_tma(instructions):
+    kernels = [
+        found for (architecture, _), found in instructions.items() if architecture == "sm_90a"
+    ]
+    assert len(kernels) == 4
+    for found in kernels:
+        for intended in (r"HGMMA\.64x128x16\.F32", "UTMALDG.*MULTICAST", "UTMASTG", "USETMAXREG"):
+            assert uses(found, intended), intended

@@ -8,6 +8,7 @@ include(${ROOT}/cmake/common.cmake)
 find_package(CUDAToolkit REQUIRED)
 find_cutlass(REQUIRED)
 include_directories(BEFORE .)
+add_compile_definitions(FF_HOPPER)
 include_directories(SYSTEM ${CUDAToolkit_INCLUDE_DIRS})
 
 set(sources ${CUDA_ROW_KERNELS} ${CUDA_TENSOR_CORE_KERNELS})
@@ -25,7 +26,7 @@ endif()
 add_bindings(bindings ${CUDA_BINDINGS})
 target_compile_definitions(bindings PRIVATE FF_CUDA FF_DISPATCH_KEY=CPU FF_CUDA_BUILD="the emulator")
 
-add_library(emulator MODULE scheduler.cpp warp_instructions.cpp)
+add_library(emulator MODULE hopper.cpp scheduler.cpp warp_instructions.cpp)
 target_include_directories(emulator SYSTEM PRIVATE ${CUTLASS_INCLUDE})
 target_compile_options(emulator PRIVATE -O2 -fcf-protection=none)
 # Its stand-ins for CUDA's runtime must win over the real one, which torch has loaded.

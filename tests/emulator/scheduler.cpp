@@ -55,6 +55,7 @@ const char* failure;
 bool votes, outcome;
 std::map<const void*, int> asked_shared_bytes;
 
+int launches;
 bool reversed;
 std::string removed_file;
 int removed_line;
@@ -150,6 +151,7 @@ cudaError_t launch(const void* kernel, const cudaLaunchConfig_t& config,
   const std::unique_ptr<void, void (*)(void*)> owner(memory, std::free);
   shared = static_cast<char*>(memory);
   kernel_body = &body;
+  ++launches;
   failure = nullptr;
   try {
     for (unsigned block = 0; block < grid_size.x; ++block) {
@@ -203,6 +205,8 @@ void fail(const char* problem) {
 
 extern "C" {
 
+[[gnu::visibility("default")]] int ff_emulator_launches() { return launches; }
+
 [[gnu::visibility("default")]] void ff_emulator_reverse(bool value) { reversed = value; }
 
 [[gnu::visibility("default")]] void ff_emulator_remove(const char* file, int line) {
@@ -214,8 +218,9 @@ extern "C" {
 }  // namespace emulator
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) {
-  *value =
-      name == cudaDevAttrMultiProcessorCount ? emulator::kMultiprocessors : emulator::kSharedBytes;
+  *value = name == cudaDevAttrMultiProcessorCount      ? emulator::kMultiprocessors
+           : name == cudaDevAttrComputeCapabilityMajor ? 9
+                                                       : emulator::kSharedBytes;
   return cudaSuccess;
 }
 

@@ -13,6 +13,7 @@ from functools import cache
 from importlib.resources import files
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -32,8 +33,13 @@ _INTERPRETS = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
 
 # On a CPU, the backends that serve every op in each of DTYPES, best first.
 ON_CPU = ("cpu", "triton") if _INTERPRETS else ("cpu",)
-# On a GPU that can run both, op -> "half" or "float32" -> "cuda" or "triton".
-GPU_DEFAULTS = json.loads((files(__name__) / "gpu_defaults.json").read_text())
+_defaults = json.loads((files(__name__) / "gpu_defaults.json").read_text())
+# On a GPU that can run both, op -> "small", "half" or "float32" -> "cuda" or "triton".
+GPU_DEFAULTS: dict[str, dict[str, str]] = _defaults["backends"]
+# An input of at most so many elements is small: its call takes the host longer than the card.
+SMALL = 1 << 21
+# What no host can run is off by default until it has passed on a card.
+PASSED_ON_A_GPU: dict[str, bool] = _defaults["passed_on_a_gpu"]
 # Triton uses no tensor cores on older cards.
 _LEAST_FOR_TRITON = (8, 0)
 
@@ -73,17 +79,20 @@ def backend(name: str) -> Iterator[None]:
         forced = previous
 
 
-def serving(op: str, device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+def serving(
+    op: str, device: torch.device, dtype: torch.dtype, is_small: bool = False
+) -> tuple[str, ...]:
     """The backends with a kernel for this op on plain tensors of this kind, best first."""
     if dtype not in DTYPES:
         return ()
     if device.type == "cuda":
-        return _serving_gpu(op, device.index, "float32" if dtype is torch.float32 else "half")
+        kind = "small" if is_small else "float32" if dtype is torch.float32 else "half"
+        return _serving_gpu(op, device.index, kind)
     return ON_CPU if device.type == "cpu" else ()
 
 
-def _serving_gpu(op: str, index: int, precision: str) -> tuple[str, ...]:
-    return _ask_gpu(op, index, precision)
+def _serving_gpu(op: str, index: int, kind: str) -> tuple[str, ...]:
+    return _ask_gpu(op, index, kind)
 
 
 # What torch.compiler.assume_constant_result sets, without the second that importing it takes.
@@ -91,26 +100,72 @@ vars(_serving_gpu)["_dynamo_marked_constant"] = True
 
 
 @cache
-def _ask_gpu(op: str, index: int, precision: str) -> tuple[str, ...]:
-    able = []
+def _ask_gpu(op: str, index: int, kind: str) -> tuple[str, ...]:
+    able, capability = [], torch.cuda.get_device_capability(index)
     if cuda_library.problem(index, op.endswith("attention")) is None:
         able.append("cuda")
-    if HAS_TRITON and torch.cuda.get_device_capability(index) >= _LEAST_FOR_TRITON:
+    if HAS_TRITON and capability >= _LEAST_FOR_TRITON:
         able.append("triton")
-    return tuple(sorted(able, key=lambda name: name != GPU_DEFAULTS[op][precision]))
+    best = GPU_DEFAULTS[op][kind] if op in GPU_DEFAULTS else "cuda"
+    if uses_hopper and op in ("linear", "feed_forward") and capability == (9, 0):
+        best = "cuda"
+    return tuple(sorted(able, key=lambda name: name != best))
 
 
-def candidates(op: str, device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
+def candidates(
+    op: str, device: torch.device, dtype: torch.dtype, is_small: bool
+) -> tuple[str, ...]:
     """`serving`, narrowed to the forced backend if there is one."""
-    able = serving(op, device, dtype)
+    able = serving(op, device, dtype, is_small)
     return able if forced is None else (forced,) if forced in able else ()
 
 
-def describe(device: torch.device, dtype: torch.dtype) -> str:
+@cache
+def native_kernels(op: str, device: torch.device, dtype: torch.dtype, _forced: str | None) -> Any:
+    """The best candidate for a small input, if it is written in C++."""
+    best = candidates(op, device, dtype, True)[:1]
+    return kernels(*best) if best in (("cpu",), ("cuda",)) else None
+
+
+uses_hopper = False
+
+
+def _use_hopper(enabled: bool, source: str) -> None:
+    global uses_hopper
+    if enabled == uses_hopper:
+        return
+    if reason := cuda_library.hopper_absence():
+        raise RuntimeError(f"{source}: there are no Hopper products: {reason}")
+    cuda_library.load().ff_cuda_use_hopper(enabled)
+    uses_hopper = enabled
+    _ask_gpu.cache_clear()
+    native_kernels.cache_clear()
+
+
+@contextmanager
+def hopper_products(enabled: bool = True) -> Iterator[None]:
+    """Use `wgmma` and TMA for products with GELU or ReLU on Hopper cards, in the whole process."""
+    previous = uses_hopper
+    _use_hopper(enabled, "hopper_products")
+    try:
+        yield
+    finally:
+        _use_hopper(previous, "hopper_products")
+
+
+if _requested := os.environ.get("FUSEDFORMER_HOPPER_PRODUCTS"):
+    _use_hopper(_requested != "0", "FUSEDFORMER_HOPPER_PRODUCTS")
+elif PASSED_ON_A_GPU["hopper_products"] and not cuda_library.hopper_absence():
+    _use_hopper(True, "import")
+
+
+def describe(device: torch.device, dtype: torch.dtype, is_small: bool = False) -> str:
     """Which backend each op uses, in words."""
     ops: dict[str, list[str]] = {}
     for op in GPU_DEFAULTS:
-        ops.setdefault(forced or (*serving(op, device, dtype), REFERENCE)[0], []).append(op)
+        ops.setdefault(forced or (*serving(op, device, dtype, is_small), REFERENCE)[0], []).append(
+            op
+        )
     if len(ops) == 1:
         return f"the {next(iter(ops))} backend"
     return ", and ".join(f"the {name} backend for {', '.join(ops[name])}" for name in ops)

@@ -75,6 +75,10 @@ def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def suits_encoder_layer(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
+    return not torch_multiplies_faster(x, query_weight)
+
+
 def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
     (torch_products.matmul if torch_multiplies_faster(a, b.t()) else _matmul)(a, b, out, accumulate)
 

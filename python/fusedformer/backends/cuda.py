@@ -45,6 +45,7 @@ _attention_backward = _kernel_with_scratch("attention_backward")
 _linear = _kernel("linear")
 _qkv = _kernel("qkv")
 _hidden_backward = _kernel_with_scratch("hidden_backward")
+encoder_layer = _kernel_with_scratch("encoder_layer")
 
 matmul = torch_products.matmul
 
@@ -54,6 +55,12 @@ _LAUNCH_BOUND = 1 << 32
 
 def _can_multiply(x: Tensor) -> bool:
     return x.dtype is not torch.float32 and cuda_library.problem(x.get_device(), True) is None
+
+
+def suits_encoder_layer(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
+    """Its products are all our own, so it serves only where the host would be the slower."""
+    is_small = x.numel() * x.shape[-1] <= _LAUNCH_BOUND // 2
+    return is_small and head_size <= 128 and _can_multiply(x)
 
 
 def linear_direct(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor | None:

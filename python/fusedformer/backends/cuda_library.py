@@ -29,6 +29,12 @@ def load() -> ctypes.CDLL:
     return library
 
 
+def hopper_absence() -> str | None:
+    if path is None or hasattr(load(), "ff_cuda_use_hopper"):
+        return absence()
+    return "they are built only for sm_90, and with the nvidia-cutlass package installed"
+
+
 def description() -> str:
     return absence() or f"built with {load().ff_cuda_build().decode()}"
 

@@ -12,8 +12,11 @@ from torch import Tensor
 
 import fusedformer as ff
 from fusedformer import backends
+from fusedformer.backends import cuda_library
 from fusedformer.backends.cpu import extension
+from fusedformer.cli.check_graphs import replays_exactly
 from fusedformer.cli.info import devices
+from fusedformer.models import graphs
 from fusedformer.ops.qkv import qkv
 from fusedformer.reference.tolerance import largest_error, tolerance
 
@@ -23,6 +26,12 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     return ff.varlen_attention(
         q, k, v, offsets, offsets, 137, 137, is_causal=True, enable_gqa=True, relative_bias=bias
     )
+
+
+def _both_feed_forwards(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+    """Only the one without dropout can use Hopper's products."""
+    plain = ff.feed_forward(x, w1, b1, w2, b2)
+    return plain + ff.feed_forward(x, w1, b1, w2, b2, "gelu_tanh", dropout_p=0.1)
 
 
 # name -> (function, shapes of its inputs). The sizes cross a tile's edge, and fill no last tile.
@@ -41,10 +50,10 @@ CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [(37, 768), (37, 768), (768,), (768,)],
     ),
     "add_rms_norm": (ff.add_rms_norm, [(37, 100), (37, 100), (100,)]),
-    "linear": (partial(ff.linear, activation="gelu_tanh"), [(140, 200), (150, 200), (150,)]),
+    "linear": (partial(ff.linear, activation="gelu"), [(140, 200), (152, 200), (152,)]),
     "qkv": (lambda *args: torch.cat(list(qkv(*args)), 1), [(19, 96), *[(144, 96), (144,)] * 3]),
     "feed_forward": (
-        partial(ff.feed_forward, dropout_p=0.1),
+        _both_feed_forwards,
         [(140, 96), (272, 96), (272,), (96, 272), (96,)],
     ),
 }
@@ -83,9 +92,15 @@ def check() -> None:
         table.add_row(label, str(dtype).removeprefix("torch."), *cells)
     console = Console(width=110)
     console.print(table)
-    console.print(
-        f"{failures} of {len(rows) * len(CASES)} checks failed" if failures else "All checks passed"
-    )
+    for device in filter(graphs.Recorder.serves, devices()):
+        try:
+            passed = all(replays_exactly(device, dtype) for dtype in backends.DTYPES)
+        except Exception as error:
+            messages.print(f"CUDA graphs on {device}: {type(error).__name__}: {error}")
+            passed = False
+        failures += not passed
+        console.print(f"CUDA graphs on {device}: {'exact' if passed else '[bold red]FAIL'}")
+    console.print(f"{failures} checks failed" if failures else "All checks passed")
     raise typer.Exit(1 if failures else 0)
 
 
@@ -96,10 +111,17 @@ def _targets() -> Iterator[
         for backend in backends.serving("softmax", device, torch.float32):
             if backend != "cpu":
                 yield f"{backend} on {device}", backend, device, nullcontext
+                if backend == "cuda" and _has_hopper_products(device):
+                    yield f"Hopper on {device}", backend, device, ff.hopper_products
                 continue
             for name, supported in extension.instruction_sets().items():
                 if supported:
                     yield f"cpu, {name}", backend, device, partial(ff.instruction_set, name)
+
+
+def _has_hopper_products(device: torch.device) -> bool:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return is_hopper and cuda_library.hopper_absence() is None
 
 
 def _share_of_tolerance(name: str, backend: str, device: torch.device, dtype: torch.dtype) -> float:

@@ -44,6 +44,7 @@ def environment() -> dict[str, str]:
             facts[str(device)] += f", which cannot run every CUDA kernel: {problem}"
         for label, dtype in (("float32", torch.float32), ("half precision", torch.float16)):
             facts[f"{label} on {device}"] = backends.describe(device, dtype)
+        facts[f"small inputs on {device}"] = backends.describe(device, torch.float16, is_small=True)
     facts["float64, other devices"] = "the PyTorch reference"
     return facts
 

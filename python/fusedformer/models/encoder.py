@@ -1,28 +1,44 @@
 """Skipping padding in an encoder that is given hidden states, which can stay packed throughout."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from fusedformer.models.attention import is_decoder
+from fusedformer.models.base_model import real_tokens_on_host
+from fusedformer.models.buckets import place
 from fusedformer.models.family import Encoder
 from fusedformer.models.fused_module import Call
+from fusedformer.models.graphs import Graphs
 from fusedformer.models.layer import Plan
 from fusedformer.models.reading import Reading
+from fusedformer.models.replay import can_replay, options_of, state_of
 from fusedformer.models.stack import FusedStack, pooled_layer
 from fusedformer.nn.packing import Packing, can_pack, read_if
+
+# Kept outside the modules, so that copying or pickling one never meets a graph.
+GRAPHS: WeakKeyDictionary["FusedEncoder", Graphs] = WeakKeyDictionary()
 
 
 class FusedEncoder(FusedStack):
     _description: Encoder
+    cuda_graphs = False
+
+    def _keep_padding(self, call: Call) -> Any:
+        is_dense = call.get("attention_mask") is None and self._replays(call["hidden_states"])
+        return self._skip(call, None) if is_dense else self._run(call)
+
+    def _replays(self, x: Tensor) -> bool:
+        return self.cuda_graphs and can_pack(x) and can_replay(x)
 
     def _skip(self, call: Call, reading: Reading | None) -> Any:
         x, mask = call["hidden_states"], call.get("attention_mask")
         zeroes = bool(self.skip_padding) and mask is not None
         is_pooled = reading in (Reading.FIRST, Reading.FIRST_REAL)
-        if not (is_pooled or mask is not None) or not _is_token_mask(mask, x):
+        if not (is_pooled or mask is not None or self._replays(x)) or not _is_token_mask(mask, x):
             return self._run(call)
         checked, obstacle = self.check_layers(call)
         real = _real_tokens(mask, x) if can_pack(x) and (obstacle is None or zeroes) else None
@@ -45,20 +61,64 @@ class FusedEncoder(FusedStack):
         dropped = dropped & (torch.arange(x.shape[1], device=x.device) > 0)[:, None]
         plan.dropped, plan.packs_attention = dropped, not (has_bias or self.decodes())
         out = self._run(call | self._keywords(plan) | {"hidden_states": x.masked_fill(dropped, 0)})
-        return _change_states(out, lambda last: last.masked_fill(dropped, 0))
+        return _with_states(out, out[0].masked_fill(dropped, 0))
 
     def _run_packed(self, x: Tensor, packing: Packing, plan: Plan, call: Call) -> Any:
         """Packs, runs the layers and unpacks. To the encoder's own code, each token is a sample."""
-        plan.stays_packed = plan.packs_attention = True
-        if (relative_bias := self._description.relative_bias) is not None:
-            plan.relative_bias = relative_bias(self, packing.max_q)
         tokens = packing.pack(x).transpose(0, 1)
-        out = self._run(
-            call | {"hidden_states": tokens, "attention_mask": None, "fusedformer_plan": plan}
-        )
+        out = self._replay(tokens, packing, plan, call) if self._replays(x) else None
+        if out is None:
+            out = self._run_layers(tokens, packing, self._bias(packing.max_q), plan, call)
         if plan.pooled_layer is not None:
             return out
-        return _change_states(out, lambda last: packing.unpack(last.transpose(0, 1)))
+        return _with_states(out, packing.unpack(out[0].transpose(0, 1)))
+
+    def _run_layers(
+        self, tokens: Tensor, packing: Packing, bias: Tensor | None, plan: Plan, call: Call
+    ) -> Any:
+        plan = dataclasses.replace(
+            plan, packing=packing, stays_packed=True, packs_attention=True, relative_bias=bias
+        )
+        return self._run(
+            call | {"hidden_states": tokens, "attention_mask": None, "fusedformer_plan": plan}
+        )
+
+    def _replay(self, tokens: Tensor, packing: Packing, plan: Plan, call: Call) -> Any:
+        """`_run_layers` from a graph, or None."""
+        lengths, options = packing.lengths(), options_of(call)
+        if lengths is None or options is None or (placement := place(lengths)) is None:
+            return None
+        if (state := state_of(self._layers(), plan.checked)) is None:
+            return None
+        bucket, offsets, first = placement
+        is_pooled, bias = plan.pooled_layer is not None, self._bias(bucket.longest)
+        rows = slice(first, first + len(lengths)) if is_pooled else slice(len(tokens))
+        inputs = [tokens, torch.tensor(offsets, dtype=torch.int32, device="cpu")]
+
+        def run_layers(tokens: Tensor, cu_seq: Tensor, bias: Tensor | None = None) -> Any:
+            return self._run_layers(
+                tokens, packing.with_offsets(cu_seq, bucket.longest), bias, plan, call
+            )
+
+        return GRAPHS.setdefault(self, Graphs()).run(
+            (state, tokens.device),
+            (
+                bucket,
+                is_pooled,
+                options,
+                tokens.dtype,
+                tokens.shape[1:],
+                None if bias is None else bias.dtype,
+            ),
+            inputs if bias is None else [*inputs, bias],
+            bucket.tokens,
+            run_layers,
+            lambda out: _with_states(out, out[0][rows].clone()),
+        )
+
+    def _bias(self, length: int) -> Tensor | None:
+        relative_bias = self._description.relative_bias
+        return None if relative_bias is None else relative_bias(self, length)
 
     def check_layers(self, call: Call) -> Any:
         checked, obstacle = super().check_layers(call)
@@ -67,11 +127,13 @@ class FusedEncoder(FusedStack):
         return checked, obstacle
 
 
-def _change_states(out: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(out, tuple):
-        return change(out[0]), *out[1:]
-    out.last_hidden_state = change(out.last_hidden_state)
-    return out
+def _with_states(out: Any, last: Tensor) -> Any:
+    """A copy of an encoder's output, with other final hidden states."""
+    return (
+        (last, *out[1:])
+        if isinstance(out, tuple)
+        else dataclasses.replace(out, last_hidden_state=last)
+    )
 
 
 def _is_token_mask(mask: Any, x: Tensor) -> bool:
@@ -96,6 +158,8 @@ def _real_tokens(mask: Tensor | None, x: Tensor) -> Tensor | None:
     """(samples, length) on the host, or None if the mask does more than hide padding."""
     if mask is None:
         return torch.ones(x.shape[:2], dtype=torch.bool, device="cpu")
+    if (real := real_tokens_on_host(mask)) is not None:
+        return real
     if mask.requires_grad:
         return None
     first = mask[:, :1, :1]

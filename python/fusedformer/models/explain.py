@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from fusedformer import backends
+from fusedformer.models.encoder import GRAPHS, FusedEncoder
 from fusedformer.models.families import SUPPORTED
 from fusedformer.models.family import Generator, PoolingHead
 from fusedformer.models.fuse import fusable_as, projections, refusal
@@ -81,7 +82,10 @@ def _projection(module: nn.Module) -> str:
 
 def _status(module: Any, skip: str | None) -> str | None:
     if isinstance(module, FusedStack):
-        return _padding(module, skip)
+        status = _padding(module, skip)
+        if isinstance(module, FusedEncoder) and module.cuda_graphs:
+            return f"{status}; CUDA graphs are on, and {len(GRAPHS.get(module, ()))} are recorded"
+        return status
     if isinstance(module, FusedLayer):
         return _layer(module)
     if isinstance(module, FusedTokenHead):

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from fusedformer.models.encoder import FusedEncoder
+from fusedformer import backends
+from fusedformer.models.base_model import FusedBaseModel
+from fusedformer.models.encoder import GRAPHS, FusedEncoder
 from fusedformer.models.families import BY_MODULE, KNOWN_PARAMETERS, SUPPORTED
 from fusedformer.models.family import (
     Encoder,
@@ -46,15 +48,21 @@ _MIXINS: dict[type, type[FusedModule]] = {
 }
 
 
-def fuse(model: Model, *, skip_padding: bool | None = None) -> Model:
+def fuse(
+    model: Model, *, skip_padding: bool | None = None, cuda_graphs: bool | None = None
+) -> Model:
     """Runs `model`'s Transformer layers on the fused kernels. Changes it in place and returns it.
 
     Parameters, their names and the `state_dict` stay as they are. By default, padding is skipped
     only where the caller cannot tell. `skip_padding=True` skips it everywhere and leaves zeros in
-    the hidden states there; `False` never skips it.
+    the hidden states there; `False` never skips it. `cuda_graphs=True` replays a BERT-like
+    encoder from CUDA graphs in inference, which is faster for small batches.
     """
-    if skip_padding is not None and not isinstance(skip_padding, bool):
-        raise invalid("fuse", "skip_padding", "be True, False or None", skip_padding)
+    for name, value in (("skip_padding", skip_padding), ("cuda_graphs", cuda_graphs)):
+        if value is not None and not isinstance(value, bool):
+            raise invalid("fuse", name, "be True, False or None", value)
+    if cuda_graphs is None:
+        cuda_graphs = backends.PASSED_ON_A_GPU["cuda_graphs"]
     unfuse(model)
     for module in model.modules():
         if type(module) in DROP_INS:
@@ -67,7 +75,11 @@ def fuse(model: Model, *, skip_padding: bool | None = None) -> Model:
                 FusedProjection.apply_to(projection)
         if isinstance(module, (FusedStack, TransformerEncoder)):
             module.skip_padding = skip_padding
+        if isinstance(module, FusedEncoder):
+            module.cuda_graphs = cuda_graphs
     for module in model.modules():
+        if _surrounds_fused_encoder(module):
+            FusedBaseModel.apply_to(module)
         if library_name(type(module)) == "SentenceTransformer" and any(
             isinstance(part, FusedStack) for part in module.modules()
         ):
@@ -81,6 +93,13 @@ def fuse(model: Model, *, skip_padding: bool | None = None) -> Model:
     return model
 
 
+def _surrounds_fused_encoder(module: nn.Module) -> bool:
+    cls = type(module)
+    family = BY_MODULE.get(cls.__module__)
+    layout = family.bases.get(cls.__name__) if family and "forward" not in vars(module) else None
+    return layout is not None and isinstance(layout.find(module)["stack"], FusedEncoder)
+
+
 def unfuse(model: Model) -> Model:
     """Undoes `fuse`, in place, and returns the model."""
     if not isinstance(model, nn.Module):
@@ -90,6 +109,9 @@ def unfuse(model: Model) -> Model:
         cls, state = type(module), vars(module)
         if isinstance(module, (FusedStack, TransformerEncoder)):
             state.pop("skip_padding", None)
+        if isinstance(module, FusedEncoder):
+            state.pop("cuda_graphs", None)
+            GRAPHS.pop(module, None)
         # A class derived from ours since, as FSDP does, cannot be taken off again.
         if isinstance(module, FusedModule) and "original" in vars(cls):
             module.__class__ = module.original

@@ -59,7 +59,7 @@ def _mixed(mixin: type[FusedModule], original: Any) -> type:
             "__doc__": original.__doc__,
         }
         if (family := BY_MODULE.get(original.__module__)) is not None:
-            attributes |= {"family": family, "_description": family.classes[original.__name__]}
+            attributes |= {"family": family, "_description": family.classes.get(original.__name__)}
         if (name := mixin._public_method) is not None:
             attributes[name] = _disguised(getattr(mixin, name), getattr(original, name))
         _classes[mixin, original] = type(original.__name__, (mixin, original), attributes)

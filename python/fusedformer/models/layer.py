@@ -136,7 +136,7 @@ class FusedLayer(FusedModule):
             else:
                 table = None if table is None else table[:, varlen.max_q - 1 :]
                 x, varlen = varlen.first_queries(x)
-        elif x.is_cpu and varlen is packing and found.cross_attention is None:
+        elif varlen is packing and found.cross_attention is None:
             out = self._in_one_call(x, found, call, varlen, table)
             if out is not None:
                 return self._clamped(out)

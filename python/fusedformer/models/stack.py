@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from fusedformer.models.attention import is_decoder
+from fusedformer.models.base_model import token_mask
 from fusedformer.models.fused_module import Call, FusedModule
 from fusedformer.models.layer import FusedLayer, Plan, Sublayers, requests
 from fusedformer.models.reading import Reading, take_reading
@@ -28,14 +29,17 @@ class FusedStack(FusedModule):
         if call.get("output_attentions"):
             call |= self._keywords(Plan(returns_weights=True))
         if reading is None and not self.skip_padding:
-            return self._run(call)
+            return self._keep_padding(call)
         return self._skip(call, reading)
 
     def _run(self, call: Call) -> Any:
         return super().forward(**call)
 
+    def _keep_padding(self, call: Call) -> Any:
+        return self._run(call)
+
     def _skip(self, call: Call, reading: Reading | None) -> Any:
-        mask, layers = _token_mask(call), self._layers()
+        mask, layers = token_mask(call), self._layers()
         if not layers or (mask is None and reading is not Reading.FIRST):
             return self._run(call)
         checked, obstacle = self.check_layers(call)
@@ -108,10 +112,3 @@ class FusedStack(FusedModule):
 def pooled_layer(layers: list[Any]) -> Any:
     """The last layer, unless it also runs earlier."""
     return layers[-1] if layers.count(layers[-1]) == 1 else None
-
-
-def _token_mask(call: Call) -> Tensor | None:
-    """The call's mask, if it has one flag for each token of the input."""
-    mask, ids, vectors = (call.get(x) for x in ("attention_mask", "input_ids", "inputs_embeds"))
-    shape = ids.shape if ids is not None else None if vectors is None else vectors.shape[:-1]
-    return mask if isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape == shape else None

@@ -182,11 +182,11 @@ def whole_layer(
         or not dropout_rate(dropout1) == dropout_rate(dropout2) == dropout_rate(dropout3) == 0
     ):
         return None
-    cu_seq = None
+    cu_seq, longest = None, 0
     if isinstance(mask, Packing):
         if mask.cu_seq_k is not mask.cu_seq_q:
             return None
-        cu_seq, mask = mask.cu_seq_q, None
+        cu_seq, longest, mask = mask.cu_seq_q, mask.max_q, None
     elif mask is not None and mask.dtype not in (torch.bool, torch.float32, x.dtype):
         return None
     parameters = (
@@ -205,7 +205,7 @@ def whole_layer(
         activation_code("", name),
         norm_first,
     )
-    return encoder_layer(x, parameters, mask, cu_seq, *options)
+    return encoder_layer(x, parameters, mask, cu_seq, longest, *options)
 
 
 def linear_parameters(*modules: Any) -> list[Any] | None:

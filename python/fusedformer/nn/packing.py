@@ -63,6 +63,17 @@ class Packing:
             x = x.new_zeros(self.padded_shape.numel(), x.shape[-1]).index_copy_(0, self._kept, x)
         return x.view(*self.padded_shape, x.shape[-1])
 
+    def lengths(self) -> list[int] | None:
+        """Each sample's number of tokens, unless some of those are not keys."""
+        return self._real.sum(1).tolist() if self.cu_seq_k is self.cu_seq_q else None
+
+    def with_offsets(self, cu_seq: Tensor, longest: int) -> "Packing":
+        """For layers that are given other sequences, packed already."""
+        other = copy.copy(self)
+        other.cu_seq_q = other.cu_seq_k = cu_seq
+        other.max_q = other.max_k = longest
+        return other
+
     def keeps_distances(self) -> bool:
         """Whether tokens are as far apart packed as padded, as a relative bias needs."""
         runs = self._real[:, 0] + (self._real[:, 1:] > self._real[:, :-1]).sum(1)

@@ -77,7 +77,7 @@ class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
         attention: Any = self._modules["self_attn"]
         if packing is None and self._needs_torch_forward(src):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
-        if src.is_cpu and not self.training and self._has_usual_attention():
+        if not self.training and self._has_usual_attention():
             out = self._in_one_call(
                 src, attention, src_mask, src_key_padding_mask, is_causal, packing
             )

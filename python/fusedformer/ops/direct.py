@@ -4,10 +4,8 @@ Such a call can go straight to C++ (csrc/bindings/direct.cpp, encoder_layer.cpp)
 call, where microseconds decide whether a tiny input is faster than in eager PyTorch.
 """
 
-from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled, strided
 from torch._C import (
     _are_functorch_transforms_active,
@@ -48,15 +46,4 @@ def direct_kernels(op: str, first: Any, *others: Any) -> Any:
         return None
     if on_cpu and backends.forced is None:
         return cpu
-    return _native_kernels(op, first.device, first.dtype, backends.forced)
-
-
-def is_direct(first: Any, *others: Any) -> bool:
-    """Whether this is plain inference on the CPU backend."""
-    return direct_kernels("linear", first, *others) is cpu
-
-
-@cache
-def _native_kernels(op: str, device: torch.device, dtype: torch.dtype, forced: str | None) -> Any:
-    best = backends.candidates(op, device, dtype)[:1]
-    return backends.kernels(*best) if best in (("cpu",), ("cuda",)) else None
+    return backends.native_kernels(op, first.device, first.dtype, backends.forced)

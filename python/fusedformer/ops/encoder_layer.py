@@ -1,7 +1,8 @@
-"""A whole encoder layer in one call, for inference on a CPU.
+"""A whole encoder layer in one call, for inference.
 
-A short query spends a quarter of its time in Python if the ops are called one by one. This has no
-reference and no backward of its own: where it does not apply, the caller runs those ops.
+A short query spends much of its time in Python if the ops are called one by one: a quarter on a
+CPU, and more on a GPU. This has no reference and no backward of its own: where it does not apply,
+the caller runs those ops.
 """
 
 from collections.abc import Sequence
@@ -11,23 +12,29 @@ import torch
 from torch import Tensor
 
 from fusedformer import backends
-from fusedformer.backends import cpu
-from fusedformer.ops.direct import is_direct
+from fusedformer.ops.direct import direct_kernels
 
 
 def encoder_layer(
-    x: Tensor, parameters: Sequence[Any], mask: Tensor | None, cu_seq: Tensor | None, *options: Any
+    x: Tensor,
+    parameters: Sequence[Any],
+    mask: Tensor | None,
+    cu_seq: Tensor | None,
+    longest: int,
+    head_size: int,
+    *options: Any,
 ) -> Tensor | None:
     """None where it does not apply. csrc/bindings/encoder_layer.cpp lists the arguments."""
+    kernels = direct_kernels("encoder_layer", x, *parameters, mask)
     if (
-        not is_direct(x, *parameters, mask)
+        kernels is None
         or x.dtype not in backends.DTYPES
         or x.dim() != 3
         or parameters[0].dtype is not x.dtype
-        or cpu.torch_multiplies_faster(x, parameters[0])
+        or not kernels.suits_encoder_layer(x, parameters[0], head_size)
     ):
         return None
     x = x.contiguous()
     out = torch.empty_like(x)
-    cpu.encoder_layer(x, *parameters, mask, cu_seq, out, *options)
+    kernels.encoder_layer(x, *parameters, mask, cu_seq, out, longest, head_size, *options)
     return out

@@ -89,7 +89,9 @@ class Op:
                 training = torch.is_grad_enabled()
 
         device = first.device
-        for backend in () if obstacle else backends.candidates(self.name, device, first.dtype):
+        is_small = not (on_cpu or traced) and first.numel() <= backends.SMALL
+        able = () if obstacle else backends.candidates(self.name, device, first.dtype, is_small)
+        for backend in able:
             if (obstacle := self.beyond_limits(backend, args)) is None:
                 break
         else:

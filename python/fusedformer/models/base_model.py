@@ -1,0 +1,66 @@
+"""Reading a batch's padding from the device once.
+
+transformers asks the device whether there is any padding, and the encoder would then ask where it
+is. So the model around the encoder reads the mask, and hands on what transformers would have made.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.models.fused_module import Call, FusedModule
+from fusedformer.nn.inspection import is_observed
+from fusedformer.nn.packing import can_pack
+
+_ON_HOST = "_fusedformer_real_tokens"
+
+
+class FusedBaseModel(FusedModule):
+    config: Any
+    dtype: torch.dtype
+    _public_method = "forward"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._by_name(args, kwargs)
+        mask = token_mask(call)
+        if mask is None or not can_pack(mask) or not self._makes_the_usual_mask(call):
+            return super().forward(*args, **kwargs)
+        real = mask.cpu().bool()
+        if real.all():
+            return super().forward(**call | {"attention_mask": None})
+        samples, length = mask.shape
+        visible = mask.bool()[:, None, None]
+        is_finite = self.config._attn_implementation == "eager"
+        if is_finite:
+            lowest = torch.finfo(self.dtype).min
+            visible = torch.full_like(visible, lowest, dtype=self.dtype).masked_fill_(visible, 0)
+        visible = visible.expand(samples, 1, length, length)
+        # A finite mask over every key of a sample hides none of them.
+        if not is_finite or real.any(1).all():
+            setattr(visible, _ON_HOST, real)
+        return super().forward(**call | {"attention_mask": visible})
+
+    def _makes_the_usual_mask(self, call: Call) -> bool:
+        config = self.config
+        return (
+            config._attn_implementation in ("sdpa", "eager")
+            and not vars(config).get("is_decoder")
+            and "is_causal" not in call
+            and "is_causal" not in vars(config)
+            # Without a mask, transformers would take these for several sequences in a row.
+            and call.get("position_ids") is None
+            and not is_observed(self.family.bases[type(self).__name__].find(self)["stack"])
+        )
+
+
+def token_mask(call: Call) -> Tensor | None:
+    """The call's mask, if it has one flag for each token of the input."""
+    mask, ids, vectors = (call.get(x) for x in ("attention_mask", "input_ids", "inputs_embeds"))
+    shape = ids.shape if ids is not None else None if vectors is None else vectors.shape[:-1]
+    return mask if isinstance(mask, Tensor) and mask.dim() == 2 and mask.shape == shape else None
+
+
+def real_tokens_on_host(mask: Tensor) -> Tensor | None:
+    """(samples, length), if this mask was made above."""
+    return getattr(mask, _ON_HOST, None)
