@@ -22,7 +22,7 @@ test-host: $(VENV)/.test $(VENV)/.built
 
 # The CUDA kernels on the host, under AddressSanitizer, which must be loaded before Python.
 test-emulated: $(VENV)/.test $(VENV)/.built
-	cmake -G Ninja -S tests/emulator -B $(EMULATOR) $(CMAKE_ARGS) \
+	cmake -G Ninja -S tests/emulator -B $(EMULATOR) --no-warn-unused-cli $(CMAKE_ARGS) \
 		-DTORCH_ROOT=$$($(VENV)/bin/python -c 'import torch; print(*torch.__path__)')
 	cmake --build $(EMULATOR)
 	FUSEDFORMER_EMULATOR=$(abspath $(EMULATOR))/libemulator.so ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \

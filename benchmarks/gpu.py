@@ -82,7 +82,17 @@ def main(
 def command(stage: Stage, output: Path, rehearse: bool) -> list[str]:
     python = sys.executable
     if stage is Stage.build:
-        return [python, "setup.py", "--quiet", "egg_info", "build_ext", "--inplace"]
+        card = "8.0" if rehearse else "{}.{}".format(*torch.cuda.get_device_capability())
+        return [
+            "env",
+            f"TORCH_CUDA_ARCH_LIST={card}",
+            python,
+            "setup.py",
+            "--quiet",
+            "egg_info",
+            "build_ext",
+            "--inplace",
+        ]
     # A rehearsal loads the tests' interpreter, because Triton's own computes bfloat16 wrongly.
     run_module = "tests/interpreter.py" if rehearse else "-m"
     if stage is Stage.check:

@@ -18,7 +18,7 @@ import fusedformer as ff
 from fusedformer.cli.check_graphs import replays_exactly
 from fusedformer.models import graphs
 from fusedformer.models.buckets import MOST_TOKENS, place
-from fusedformer.models.encoder import GRAPHS
+from fusedformer.models.encoder import FusedEncoder
 
 CLASSIFIER = "BertForSequenceClassification"
 
@@ -45,7 +45,7 @@ def batch(lengths, device):
 
 
 def recorded(model):
-    return sum(len(GRAPHS.get(module, ())) for module in model.modules())
+    return sum(m.graph_count() for m in model.modules() if isinstance(m, FusedEncoder))
 
 
 def assert_agree(fused, stock, inputs):
@@ -114,6 +114,11 @@ def test_nan_from_an_earlier_call_reaches_no_later_one(where):
     assert recorded(fused) == 1
 
 
+class Negated(torch.nn.Linear):
+    def forward(self, x):
+        return -super().forward(x)
+
+
 CHANGES = {
     "new values": lambda layer: layer.output.dense.weight.data.mul_(-2),
     "new memory": lambda layer: setattr(
@@ -129,6 +134,7 @@ CHANGES = {
     "eps": lambda layer: setattr(layer.output.LayerNorm, "eps", 0.5),
     "scale": lambda layer: setattr(layer.attention.self, "scaling", 2.0),
     "activation": lambda layer: setattr(layer.intermediate, "intermediate_act_fn", torch.nn.Tanh()),
+    "class": lambda layer: setattr(layer.output.dense, "__class__", Negated),
     "hook": lambda layer: layer.output.dense.register_forward_hook(lambda _, x, out: -out),
     "dropout": lambda layer: setattr(layer.output.dropout.train(), "p", 1.0),
 }
@@ -203,7 +209,7 @@ def test_copies_have_their_own_graphs_and_none_keeps_a_model_alive(where):
     for other in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
         assert recorded(other) == 0
         assert_agree(other, stock, inputs)
-    assert recorded(ff.unfuse(other)) == 0
+    assert recorded(ff.fuse(ff.unfuse(other))) == 0
     encoder = weakref.ref(fused.bert.encoder)
     del fused
     gc.collect()

@@ -12,15 +12,14 @@ from fusedformer.models.base_model import real_tokens_on_host
 from fusedformer.models.buckets import place
 from fusedformer.models.family import Encoder
 from fusedformer.models.fused_module import Call
-from fusedformer.models.graphs import Graphs
 from fusedformer.models.layer import Plan
 from fusedformer.models.reading import Reading
-from fusedformer.models.replay import can_replay, options_of, state_of
+from fusedformer.models.replay import Inspection, Replayer, can_replay
 from fusedformer.models.stack import FusedStack, pooled_layer
 from fusedformer.nn.packing import Packing, can_pack, read_if
 
 # Kept outside the modules, so that copying or pickling one never meets a graph.
-GRAPHS: WeakKeyDictionary["FusedEncoder", Graphs] = WeakKeyDictionary()
+REPLAYERS: WeakKeyDictionary["FusedEncoder", Replayer] = WeakKeyDictionary()
 
 
 class FusedEncoder(FusedStack):
@@ -32,7 +31,7 @@ class FusedEncoder(FusedStack):
         return self._skip(call, None) if is_dense else self._run(call)
 
     def _replays(self, x: Tensor) -> bool:
-        return self.cuda_graphs and can_pack(x) and can_replay(x)
+        return self.cuda_graphs and can_replay(x)
 
     def _skip(self, call: Call, reading: Reading | None) -> Any:
         x, mask = call["hidden_states"], call.get("attention_mask")
@@ -40,18 +39,19 @@ class FusedEncoder(FusedStack):
         is_pooled = reading in (Reading.FIRST, Reading.FIRST_REAL)
         if not (is_pooled or mask is not None or self._replays(x)) or not _is_token_mask(mask, x):
             return self._run(call)
-        checked, obstacle = self.check_layers(call)
+        inspection = self._replayer().inspect(self, call) if self._replays(x) else None
+        checked, obstacle = (inspection.checked, None) if inspection else self.check_layers(call)
         real = _real_tokens(mask, x) if can_pack(x) and (obstacle is None or zeroes) else None
         packing = None if real is None else Packing(real, x.device, keep_first=True)
         has_bias = self._description.relative_bias is not None
         plan = Plan(packing)
 
         if real is not None and packing is not None and obstacle is None:
-            plan.checked = checked
+            plan.checked = checked or {}
             if reading is Reading.FIRST or (is_pooled and real[:, 0].all()):
                 plan.pooled_layer = pooled_layer(self._layers())
             if not has_bias or packing.keeps_distances():
-                return self._run_packed(x, packing, plan, call)
+                return self._run_packed(x, packing, plan, call, inspection)
             return self._run(call | self._keywords(plan))
         if not zeroes:
             return self._run(call)
@@ -63,10 +63,12 @@ class FusedEncoder(FusedStack):
         out = self._run(call | self._keywords(plan) | {"hidden_states": x.masked_fill(dropped, 0)})
         return _with_states(out, out[0].masked_fill(dropped, 0))
 
-    def _run_packed(self, x: Tensor, packing: Packing, plan: Plan, call: Call) -> Any:
+    def _run_packed(
+        self, x: Tensor, packing: Packing, plan: Plan, call: Call, inspection: Inspection | None
+    ) -> Any:
         """Packs, runs the layers and unpacks. To the encoder's own code, each token is a sample."""
         tokens = packing.pack(x).transpose(0, 1)
-        out = self._replay(tokens, packing, plan, call) if self._replays(x) else None
+        out = self._replay(tokens, packing, plan, call, inspection) if inspection else None
         if out is None:
             out = self._run_layers(tokens, packing, self._bias(packing.max_q), plan, call)
         if plan.pooled_layer is not None:
@@ -83,13 +85,13 @@ class FusedEncoder(FusedStack):
             call | {"hidden_states": tokens, "attention_mask": None, "fusedformer_plan": plan}
         )
 
-    def _replay(self, tokens: Tensor, packing: Packing, plan: Plan, call: Call) -> Any:
+    def _replay(
+        self, tokens: Tensor, packing: Packing, plan: Plan, call: Call, inspection: Inspection
+    ) -> Any:
         """`_run_layers` from a graph, or None."""
-        lengths, options = packing.lengths(), options_of(call)
-        if lengths is None or options is None or (placement := place(lengths)) is None:
+        if (lengths := packing.lengths()) is None or (placement := place(lengths)) is None:
             return None
-        if (state := state_of(self._layers(), plan.checked)) is None:
-            return None
+        snapshot, options, _ = inspection
         bucket, offsets, first = placement
         is_pooled, bias = plan.pooled_layer is not None, self._bias(bucket.longest)
         rows = slice(first, first + len(lengths)) if is_pooled else slice(len(tokens))
@@ -100,21 +102,21 @@ class FusedEncoder(FusedStack):
                 tokens, packing.with_offsets(cu_seq, bucket.longest), bias, plan, call
             )
 
-        return GRAPHS.setdefault(self, Graphs()).run(
-            (state, tokens.device),
-            (
-                bucket,
-                is_pooled,
-                options,
-                tokens.dtype,
-                tokens.shape[1:],
-                None if bias is None else bias.dtype,
-            ),
+        return self._replayer().graphs.run(
+            # A graph reads weights by their addresses, so new values there need no new graph.
+            (snapshot, snapshot.places()),
+            (bucket, is_pooled, options, tokens.dtype, tokens.device, tokens.shape[-1]),
             inputs if bias is None else [*inputs, bias],
             bucket.tokens,
             run_layers,
             lambda out: _with_states(out, out[0][rows].clone()),
         )
+
+    def _replayer(self) -> Replayer:
+        return REPLAYERS.get(self) or REPLAYERS.setdefault(self, Replayer())
+
+    def graph_count(self) -> int:
+        return len(REPLAYERS[self].graphs) if self in REPLAYERS else 0
 
     def _bias(self, length: int) -> Tensor | None:
         relative_bias = self._description.relative_bias

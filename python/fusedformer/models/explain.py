@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from fusedformer import backends
-from fusedformer.models.encoder import GRAPHS, FusedEncoder
+from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families import SUPPORTED
 from fusedformer.models.family import Generator, PoolingHead
 from fusedformer.models.fuse import fusable_as, projections, refusal
@@ -84,7 +84,7 @@ def _status(module: Any, skip: str | None) -> str | None:
     if isinstance(module, FusedStack):
         status = _padding(module, skip)
         if isinstance(module, FusedEncoder) and module.cuda_graphs:
-            return f"{status}; CUDA graphs are on, and {len(GRAPHS.get(module, ()))} are recorded"
+            return f"{status}; CUDA graphs are on, and {module.graph_count()} are recorded"
         return status
     if isinstance(module, FusedLayer):
         return _layer(module)

@@ -8,7 +8,7 @@ from torch import nn
 
 from fusedformer import backends
 from fusedformer.models.base_model import FusedBaseModel
-from fusedformer.models.encoder import GRAPHS, FusedEncoder
+from fusedformer.models.encoder import REPLAYERS, FusedEncoder
 from fusedformer.models.families import BY_MODULE, KNOWN_PARAMETERS, SUPPORTED
 from fusedformer.models.family import (
     Encoder,
@@ -111,7 +111,7 @@ def unfuse(model: Model) -> Model:
             state.pop("skip_padding", None)
         if isinstance(module, FusedEncoder):
             state.pop("cuda_graphs", None)
-            GRAPHS.pop(module, None)
+            REPLAYERS.pop(module, None)
         # A class derived from ours since, as FSDP does, cannot be taken off again.
         if isinstance(module, FusedModule) and "original" in vars(cls):
             module.__class__ = module.original
