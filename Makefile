@@ -4,6 +4,7 @@ VENV ?= .venv
 TEST_PROCESSES ?= 2
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+export FUSEDFORMER_BUILD_FOLDER := $(abspath $(VENV))/build
 PIP := $(VENV)/bin/python -m pip install --quiet
 PYTEST := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --numprocesses=$(TEST_PROCESSES)
 sources_in = $(shell find $(1) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')

@@ -32,10 +32,22 @@ class CMakeBuild(build_ext):
         }
         options = [f"-D{name}={value}" for name, value in settings.items()]
         options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
-        # --fresh: the cache of an earlier build may point into an environment that pip has deleted.
-        configure = ["cmake", "--fresh", "-G", "Ninja", "-S", ".", "-B", self.build_temp]
+        # A build folder that is kept makes the next build incremental. Any other starts afresh,
+        # because an earlier build's cache may point into an environment that pip has deleted.
+        kept = os.environ.get("FUSEDFORMER_BUILD_FOLDER")
+        folder = kept or self.build_temp
+        configure = [
+            "cmake",
+            "-G",
+            "Ninja",
+            "-S",
+            ".",
+            "-B",
+            folder,
+            *([] if kept else ["--fresh"]),
+        ]
         subprocess.run([*configure, *options], check=True)
-        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+        subprocess.run(["cmake", "--build", folder], check=True)
 
 
 extensions = [

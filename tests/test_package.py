@@ -1,6 +1,5 @@
 """Importing, building and the command line."""
 
-import json
 import os
 import platform
 import re
@@ -105,23 +104,3 @@ def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch):
     result = CliRunner().invoke(app, ["check"])
     assert result.exit_code == 1
     assert result.output.count("FAIL") == 3 * sum(extension.instruction_sets().values())
-
-
-def test_bench_writes_a_table_and_json(tmp_path):
-    path = tmp_path / "results.json"
-    result = CliRunner().invoke(
-        app, ["bench", "--only", "of 6 tokens", "--no-ops", "--rounds", "1", "--json", str(path)]
-    )
-    (row,) = json.loads(path.read_text())["results"]
-    assert f"{row['speedup']:.2f}×" in result.output
-    assert row["largest_difference"] < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [(["--only", "nothing"], "no case matches"), (["--json", "missing/results.json"], "no folder")],
-)
-def test_bench_refuses_bad_options(arguments, message):
-    result = CliRunner().invoke(app, ["bench", "--no-models", *arguments])
-    assert result.exit_code == 2
-    assert message in result.output

@@ -14,21 +14,24 @@ _TURN_SECONDS = 0.1
 _PAUSE_SECONDS = 0.05
 
 
-def race(contenders: Contenders, rounds: int) -> dict[str, float]:
-    """Seconds a call for each contender: the median over its turns of the median in a turn."""
+def race(contenders: Contenders, rounds: int, haste: float = 1) -> dict[str, float]:
+    """Seconds a call for each contender: the median over its turns of the median in a turn.
+
+    `haste` shortens the turns and the pauses.
+    """
     turns: dict[str, list[float]] = {name: [] for name in contenders}
     for call in contenders.values():
         call()
     for _ in range(rounds):
         for name, call in contenders.items():
-            time.sleep(_PAUSE_SECONDS)
-            turns[name].append(_turn(call))
+            time.sleep(_PAUSE_SECONDS / haste)
+            turns[name].append(_turn(call, _TURN_SECONDS / haste))
     return {name: statistics.median(times) for name, times in turns.items()}
 
 
-def _turn(call: Callable[[], Any]) -> float:
+def _turn(call: Callable[[], Any], seconds: float) -> float:
     times: list[float] = []
-    end = time.perf_counter() + _TURN_SECONDS
+    end = time.perf_counter() + seconds
     while (start := time.perf_counter()) < end or not times:
         call()
         times.append(time.perf_counter() - start)
