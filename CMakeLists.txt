@@ -7,6 +7,14 @@ include(cmake/common.cmake)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/cuda.cmake)
 
+option(FUSEDFORMER_SANITIZE "Check addresses and undefined behaviour" OFF)
+if(FUSEDFORMER_SANITIZE)
+  # Views of absent tensors add offsets to a null pointer, which is then never read.
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize=pointer-overflow,vptr
+    -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 # The kernels are written once and compiled for each instruction set, into its own namespace.
 add_library(cpu_kernels STATIC csrc/cpu/instruction_set.cpp csrc/cpu/memory.cpp
   csrc/cpu/processor.cpp)

@@ -10,8 +10,12 @@ PYTEST := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --numprocesses
 sources_in = $(shell find $(1) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 NATIVE := $(call sources_in,csrc tests/emulator)
 EMULATOR := build/emulator
+SANITIZED := build/sanitized
+# AddressSanitizer must be loaded before Python.
+WITH_SANITIZERS = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)"
 
-.PHONY: demo test test-host test-emulated lint format bench
+.PHONY: demo test test-host test-emulated test-sanitized lint format bench
 
 demo: $(VENV)/.models $(VENV)/.built
 	$(VENV)/bin/python examples/demo.py
@@ -21,14 +25,21 @@ test: test-host $(if $(shell command -v nvcc),test-emulated)
 test-host: $(VENV)/.test $(VENV)/.built
 	$(PYTEST) $(PYTEST_ARGS)
 
-# The CUDA kernels on the host, under AddressSanitizer, which must be loaded before Python.
+# The CUDA kernels on the host, under the sanitizers.
 test-emulated: $(VENV)/.test $(VENV)/.built
 	cmake -G Ninja -S tests/emulator -B $(EMULATOR) --no-warn-unused-cli $(CMAKE_ARGS) \
 		-DTORCH_ROOT=$$($(VENV)/bin/python -c 'import torch; print(*torch.__path__)')
 	cmake --build $(EMULATOR)
-	FUSEDFORMER_EMULATOR=$(abspath $(EMULATOR))/libemulator.so ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	FUSEDFORMER_EMULATOR=$(abspath $(EMULATOR))/libemulator.so $(WITH_SANITIZERS) \
 		$(PYTEST) --capture=sys $(PYTEST_ARGS)
+
+# The CPU kernels, in a second build, under the sanitizers.
+test-sanitized: $(VENV)/.test
+	FUSEDFORMER_BUILD_FOLDER=$(abspath $(SANITIZED))/cmake \
+		CMAKE_ARGS="-DFUSEDFORMER_CUDA=OFF -DFUSEDFORMER_SANITIZE=ON" \
+		$(PIP) --no-build-isolation --no-deps --upgrade --target $(SANITIZED)/site .
+	PYTHONPATH=$(SANITIZED)/site $(WITH_SANITIZERS) $(PYTEST) --capture=sys tests/ops tests/nn \
+		-m "not (large or heavy)" -k "cpu- and not bits" $(PYTEST_ARGS)
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .

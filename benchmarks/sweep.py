@@ -50,7 +50,8 @@ def _cells(only: re.Pattern[str], rounds: int) -> Iterator[dict[str, Any]]:
                 (False, True), {all_threads} if compiles else {1, all_threads}
             ):
                 passes = "backward too" if trains else "forward"
-                cell = f"{interface}: {subject.name}, {subject.size}, {str(dtype)[6:]}, {passes}, {threads} threads"
+                how = f"{str(dtype).removeprefix('torch.')}, {passes}, {threads} threads"
+                cell = f"{interface}: {subject.name}, {subject.size}, {how}"
                 if only.search(cell):
                     torch.set_num_threads(threads)
                     yield {"cell": cell, **_time(subject, trains, compiles, rounds)}

@@ -103,7 +103,7 @@ def test_a_model_with_nothing_to_fuse_says_so(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_a_file_as_editors_save_it(tmp_path, encoding, ending):
-    lines = ["Le café est très chaud, et déjà prêt.", "The mill is by the river."]
+    lines = ["Le café est fermé cet été.", "The mill is by the river."]
     (path := tmp_path / "texts").write_bytes(
         ending.join([lines[0], "", lines[1], ""]).encode(encoding)
     )

@@ -10,12 +10,22 @@ namespace {
 
 constexpr Index kCacheLine = 64;
 constexpr Index kHugePage = 2 << 20;
+#ifdef __SANITIZE_ADDRESS__
+// Each buffer is allocated by itself, so that the sanitizer knows its bounds.
+constexpr Index kArenaBytes = 0, kAlignment = kCacheLine;
+#else
 // Address space only: a page is backed once a kernel has needed it.
-constexpr Index kArenaBytes = 48 << 20;
+constexpr Index kArenaBytes = 48 << 20, kAlignment = kHugePage;
+#endif
+
+// Python sees this as a MemoryError.
+struct OutOfMemory : std::bad_alloc {
+  const char* what() const noexcept override { return "fusedformer cannot allocate scratch memory"; }
+};
 
 char* allocate(Index bytes) {
-  void* data = std::aligned_alloc(kHugePage, round_up(bytes, kHugePage));
-  if (!data) throw std::bad_alloc();
+  void* data = std::aligned_alloc(kAlignment, round_up(bytes, kAlignment));
+  if (!data) throw OutOfMemory();
   // Besides saving faults, huge pages spread a packed block evenly over L2's sets.
   prepare_output(data, bytes);
   return static_cast<char*>(data);
