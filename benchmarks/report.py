@@ -27,6 +27,9 @@ def main() -> None:
         "machine": machine(suites["inference"]),
         "inference": inference_table(results["inference"]),
         "training": training_table(results["training"]),
+        "sentences": sentences_table(results["tools"]),
+        "generation": generation_table(results["tools"]),
+        "families": families_table(results["families"]),
         "ops": ops_table(results["ops"]),
         "layers": layers_table(results["layers"]),
         "memory": f"Peak memory is {memory['ratio']:.2f}× the {memory['needed_mb']} MB of the "
@@ -99,6 +102,45 @@ def training_table(rows: list[dict[str, Any]]) -> str:
             ]
             for row in rows
         ),
+    )
+
+
+def sentences_table(rows: list[dict[str, Any]]) -> str:
+    return table(
+        ["model", "call", OURS, "unfused"],
+        (
+            [row["model"], row["call"], f"{row['ms'][OURS]:.0f} ms", f"{speedups(row)[0]:.2f}×"]
+            for row in rows
+            if "memory floor" not in row["ms"]
+        ),
+        text_columns=2,
+    )
+
+
+def generation_table(rows: list[dict[str, Any]]) -> str:
+    rows = [row for row in rows if "memory floor" in row["ms"]]
+    return table(
+        ["model", "search", "speed-up", *rows[0]["ms"]],
+        (
+            [
+                row["model"],
+                row["call"],
+                f"{speedups(row)[0]:.2f}×",
+                *(f"{ms:.1f}" for ms in row["ms"].values()),
+            ]
+            for row in rows
+        ),
+        text_columns=2,
+    )
+
+
+def families_table(rows: list[dict[str, Any]]) -> str:
+    cells: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        cells.setdefault((row["model"], row["call"]), []).append(f"{row['speedup']:.2f}×")
+    columns = dict.fromkeys(f"{row['dtype']}, {row['batch']}" for row in rows)
+    return table(
+        ["model", "call", *columns], ([*key, *row] for key, row in cells.items()), text_columns=2
     )
 
 

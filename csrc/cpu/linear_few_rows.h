@@ -97,7 +97,7 @@ class FewRows {
   // In integers, because the address may lie past the end of the weights.
   static FF_INLINE void request(const char* from, Index ahead) {
     const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(from) + ahead;
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
   }
 
   Index rows_, depth_;

@@ -378,7 +378,8 @@ def test_compile(head):
     torch.compiler.reset()
     compiled = torch.compile(fused, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     for kind in ("right", "left"):
-        inputs = inputs_for(fused, kind)
+        # torch 2.11 cannot trace how transformers makes an encoder-decoder's cache.
+        inputs = inputs_for(fused, kind) | {"use_cache": not fused.config.is_encoder_decoder}
         torch.testing.assert_close(compiled(**inputs).logits, stock(**inputs).logits)
     (graph,) = graphs
     assert "fusedformer.attention" in graph.code

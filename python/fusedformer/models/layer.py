@@ -55,10 +55,14 @@ class Plan:
     returns_weights: bool = False
 
 
+_NO_PLAN = Plan()
+
+
 def requests(config: Any, call: Call, output: str) -> bool:
     """Whether a call returns this optional output."""
     # Not every model tells its layers what transformers' hooks are collecting from them.
-    collected = output_collector().get()
+    collector = output_collector()
+    collected = collector.global_var if torch.compiler.is_compiling() else collector.get()
     if collected is not None and output in collected:
         return True
     name = f"output_{output}"
@@ -70,7 +74,7 @@ class FusedLayer(FusedModule):
     _description: Layer
 
     def forward(self, *args: Any, fusedformer_plan: Plan | None = None, **kwargs: Any) -> Any:
-        plan, call = fusedformer_plan or Plan(), self._by_name(args, kwargs)
+        plan, call = fusedformer_plan or _NO_PLAN, self._by_name(args, kwargs)
         found = plan.checked[self] if plan.checked else self.sublayers(call)
         if found.obstacle is not None or plan.returns_weights:
             out = super().forward(*args, **kwargs)

@@ -1,7 +1,5 @@
 """Running a padded batch as its real tokens alone, end to end."""
 
-import copy
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -72,8 +70,9 @@ class Packing:
         return x if self._keys is None else x.index_select(0, self._keys)
 
     def first_queries(self, x: Tensor) -> tuple[Tensor, "Packing"]:
-        """Each sample's first token of packed `x`, and the layout with only those as queries."""
-        narrowed = copy.copy(self)
+        """Each sample's first token of packed `x`, and the layout for attending from those."""
+        narrowed = object.__new__(Packing)  # torch 2.11 cannot compile copy.copy
+        narrowed._keys, narrowed.cu_seq_k, narrowed.max_k = self._keys, self.cu_seq_k, self.max_k
         narrowed.cu_seq_q = torch.arange(len(self.cu_seq_q), dtype=torch.int32, device=x.device)
         narrowed.max_q = 1
         return x.index_select(1, self.cu_seq_q[:-1]), narrowed
