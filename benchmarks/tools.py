@@ -37,7 +37,7 @@ WORDS = "the old house near river was full of light and people came to see it ev
 def main(
     only: Annotated[str, typer.Option(help="Part of a model's name")] = "",
     seed: int = 0,
-    rounds: int = 5,
+    rounds: int = 3,
     exports: Path = Path("build/peers"),
     output: Path = RESULTS / "tools.json",
 ) -> None:

@@ -67,7 +67,7 @@ def is_rms_norm(module: Any) -> bool:
 
 
 def has_kernel(module: Any) -> bool:
-    """Whether the blocks read `module` instead of calling it."""
+    """Whether `module` is a plain one of the kinds that the fused blocks know."""
     if type(module) in (nn.Linear, nn.LayerNorm, nn.Dropout, nn.Embedding):
         return not _is_hooked(module, _IDLE_HOOKS)
     return is_transposed_linear(module) or is_rms_norm(module) or bool(activation_name(module))
