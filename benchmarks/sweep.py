@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 import typer
 from torch import Tensor, nn
 
@@ -38,6 +39,7 @@ def main(only: str = "", rounds: int = 3, output: Path = RESULTS / "sweep.json")
 
 
 def _cells(only: re.Pattern[str], rounds: int) -> Iterator[dict[str, Any]]:
+    transformers.logging.set_verbosity_error()
     all_threads = torch.get_num_threads()
     for interface, dtype in product(INTERFACES, DTYPES):
         compiles = interface == "compile"

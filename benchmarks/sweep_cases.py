@@ -160,7 +160,8 @@ def modules(dtype: torch.dtype) -> Iterator[Subject]:
         size, x = _label(kind, samples, tokens, width), [_random(dtype, samples, tokens, width)]
         options = {"batch_first": True, "dtype": dtype}
         layer = width, 3, 3 * width
-        yield _pair("nn.LayerNorm", size, nn.LayerNorm(width, dtype=dtype), lambda m, x: m(x), x)
+        norms = [cls(width, dtype=dtype) for cls in (ff.nn.LayerNorm, nn.LayerNorm)]
+        yield Subject("nn.LayerNorm", size, *norms, x, norms)
         attention = nn.MultiheadAttention(width, 3, **options)
         yield _pair(
             "nn.MultiheadAttention",
@@ -199,7 +200,7 @@ _BART = {"d_model": 120} | {
     for side in ("encoder", "decoder")
     for name, value in (("layers", 2), ("attention_heads", 3), ("ffn_dim", 400))
 }
-_TOKENS = {"vocab_size": 500, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_TOKENS = {"vocab_size": 500, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
 _FAMILIES: dict[str, dict[str, Any]] = {
     "bert": _BERT,
     "roberta": _BERT,

@@ -78,7 +78,7 @@ void activation_forward(const ActivationForward& args) {
 }
 
 void activation_backward(const ActivationBackward& args) {
-  const Index cols = args.grad_out.cols, height = strip_rows(cols);
+  const Index cols = args.grad_out.cols, height = strip_rows(args.grad_out);
   const Index workers = workers_for_elements(args.grad_out);
   const ColumnSums grad_bias(args.grad_bias, workers);
   parallel(workers, [&](Index worker) {

@@ -46,7 +46,7 @@ void center(Block rows, Index count, Index cols, bool centered, float eps, Block
 }  // namespace
 
 void add_norm_forward(const AddNormForward& args) {
-  const Index cols = args.x.cols, height = strip_rows(cols);
+  const Index cols = args.x.cols, height = strip_rows(args.x, args.residual);
   if (cols == 0) return;
   const Buffer parameters(2, cols);
   const float* weight = parameter(args.weight, cols, 1, parameters.from(0)).data;
@@ -91,7 +91,7 @@ void add_norm_forward(const AddNormForward& args) {
 }
 
 void add_norm_backward(const AddNormBackward& args) {
-  const Index cols = args.sum.cols, height = strip_rows(cols);
+  const Index cols = args.sum.cols, height = strip_rows(args.sum, args.grad_out, args.grad_sum);
   if (cols == 0) return;
   const Buffer parameters(1, cols);
   const float* weight = parameter(args.weight, cols, 1, parameters).data;

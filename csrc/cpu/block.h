@@ -75,4 +75,12 @@ FF_INLINE void map_block(Index rows, Index cols, Block to, Body body, Blocks... 
 inline constexpr Index kMaxStripRows = 16;
 FF_INLINE Index strip_rows(Index cols) { return max(1, min(kMaxStripRows, 1024 / max(cols, 1))); }
 
+// A transposed input is read in squares, so it is worth leaving L1 to take a whole one's rows.
+template <class... Others>
+FF_INLINE Index strip_rows(const Matrix& first, const Others&... others) {
+  const auto is_transposed = [](const Matrix& x) FF_LAMBDA { return x.row_stride == 1 && x.col_stride > 1; };
+  const bool by_squares = (is_transposed(first) || ... || is_transposed(others)) && first.cols <= 1 << 16;
+  return by_squares ? kMaxStripRows : strip_rows(first.cols);
+}
+
 }  // namespace ff::cpu::FF_ISA

@@ -4,6 +4,7 @@
 
 #include "cpu/activation.h"
 #include "cpu/entry_points.h"
+#include "cpu/linear_dots.h"
 #include "cpu/linear_few_rows.h"
 #include "cpu/linear_methods.h"
 #include "cpu/threads.h"
@@ -70,8 +71,9 @@ void multiply_pairs(const Linear& args, Range rows, Index part, Index parts) {
                                                         rows, part, parts);
 }
 
+template <class Method>
 void multiply_few_rows(const Linear& args, Range rows, Index part, Index parts) {
-  const FewRows method(args.x.row_range(rows.begin, rows.size()));
+  const Method method(args.x.row_range(rows.begin, rows.size()));
   for (int i = 0; i < args.count; ++i) {
     const Projection& projection = args.projections[i];
     method.multiply(projection, share(projection.weight.rows, part, parts, 32), rows.begin);
@@ -114,9 +116,12 @@ void linear(const Linear& args) {
   const Index height = min(args.x.rows / down, 384);
   const bool in_place = contiguous && height < max(kLanes, 2 * args.x.cols);
   const bool few_rows = transposed && args.x.rows <= FewRows::kMostRows;
-  const auto multiply = pairs      ? multiply_pairs
+  // Tiles can give a token four lanes only if the depth divides by four.
+  const bool has_quads = args.x.cols % (pairs ? 8 : 4) == 0;
+  const bool dots = contiguous && args.x.rows <= (has_quads ? 1 : Dots::kMostRows);
+  const auto multiply = dots ? multiply_few_rows<Dots> : pairs && in_place ? multiply_pairs
                         : in_place ? multiply_rectangle<WeightsInPlace<false>>
-                        : few_rows ? multiply_few_rows
+                        : few_rows ? multiply_few_rows<FewRows>
                                    : multiply_rectangle<WeightsInPanels>;
   parallel(workers, [&](Index worker) {
     const Range rows = share(args.x.rows, worker / across, down, kLanes);

@@ -94,12 +94,6 @@ class FewRows {
       add_columns.template operator()<1>(col, min(kLanes, cols - col));
   }
 
-  // In integers, because the address may lie past the end of the weights.
-  static FF_INLINE void request(const char* from, Index ahead) {
-    const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(from) + ahead;
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
-  }
-
   Index rows_, depth_;
   Buffer x_, partial_, total_;
 };

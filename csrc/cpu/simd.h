@@ -59,6 +59,11 @@ FF_INLINE Vec splat_quad(const float* from) {
 #endif
 }
 
+// Prefetches what lies `ahead` bytes on. In integers, because that may be past a tensor's end.
+FF_INLINE void request(const char* from, Index ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + ahead));
+}
+
 // A typed store, which the compiler knows cannot change a pointer or a loop bound.
 FF_INLINE void store(float* to, Vec value) {
   typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
@@ -185,12 +190,17 @@ FF_INLINE void transpose(Vec (&rows)[kLanes / Unit]) {
   }
 }
 
-template <int Span = kLanes / 2>
-FF_INLINE float sum_lanes(Vec x) {
-  x += shuffle<swapped_groups<Span>>(x, x);
-  if constexpr (Span > 1) return sum_lanes<Span / 2>(x);
-  return x[0];
+// Adds up the register's groups of `Group` lanes.
+template <int Group, int Span = kLanes / 2>
+FF_INLINE Vec fold_lanes(Vec x) {
+  if constexpr (Span < Group) {
+    return x;
+  } else {
+    return fold_lanes<Group, Span / 2>(x + shuffle<swapped_groups<Span>>(x, x));
+  }
 }
+
+FF_INLINE float sum_lanes(Vec x) { return fold_lanes<1>(x)[0]; }
 
 template <int Span = kLanes / 2>
 FF_INLINE float max_lane(Vec x) {

@@ -20,7 +20,7 @@ struct Strip {
 template <class Body>
 void for_each_strip(const MatrixGrid& grid, Body body) {
   const Index rows = grid.first.rows, cols = grid.first.cols;
-  const Index total = grid.samples * grid.heads * rows, height = strip_rows(cols);
+  const Index total = grid.samples * grid.heads * rows, height = strip_rows(grid.first);
   if (total == 0 || cols == 0) return;
   const Index workers = workers_for(total * (30 + 15. * cols / kLanes), total);
   parallel(workers, [&](Index worker) {
@@ -71,7 +71,7 @@ void softmax_forward(const SoftmaxForward& args) {
 
 void softmax_backward(const SoftmaxBackward& args) {
   const Index cols = args.probabilities.first.cols;
-  for_each_strip(args.probabilities, [&](const Strip& strip, Block grad, Block spare) {
+  for_each_strip(args.grad_out, [&](const Strip& strip, Block grad, Block spare) {
     const Block probabilities = view_block(strip.of(args.probabilities), spare);
     read_block(strip.of(args.grad_out), grad);
     for (Index r = 0; r < strip.rows; ++r) {

@@ -62,12 +62,12 @@ _HAS_BFLOAT16_PRODUCTS, _HAS_AMX = extension.has_avx512_bf16(), extension.has_am
 
 
 def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
-    """For large bfloat16 products it can use AMX, and AVX512-BF16 on weights in any layout."""
+    """For large bfloat16 products it can use AMX, and AVX512-BF16 on weights of any layout and width."""
     return (
         x.dtype is torch.bfloat16
         and _HAS_BFLOAT16_PRODUCTS
-        and (_HAS_AMX or not weight.is_contiguous())
         and x.dim() > 0
+        and (_HAS_AMX or x.shape[-1] % 2 == 1 or not weight.is_contiguous())
         and x.numel() >= 48 * x.shape[-1]
         and x.numel() * weight.numel() > x.shape[-1] << 22
         and extension.active_instruction_set() == "avx512"
