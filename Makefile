@@ -54,7 +54,7 @@ format: $(VENV)/.lint
 
 bench: $(VENV)/.peers $(VENV)/.built
 	$(VENV)/bin/python -m fusedformer bench --no-models --json benchmarks/results/ops.json
-	for suite in inference training layers attention_memory report; do \
+	for suite in inference training layers attention_memory tools families sweep scaling report; do \
 		$(VENV)/bin/python benchmarks/$$suite.py || exit; done
 
 # The build uses the environment's own torch, so that pip does not download a second one.

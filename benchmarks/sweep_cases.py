@@ -200,7 +200,13 @@ _BART = {"d_model": 120} | {
     for side in ("encoder", "decoder")
     for name, value in (("layers", 2), ("attention_heads", 3), ("ffn_dim", 400))
 }
-_TOKENS = {"vocab_size": 500, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+_TOKENS = {
+    "vocab_size": 500,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "decoder_start_token_id": 1,
+}
 _FAMILIES: dict[str, dict[str, Any]] = {
     "bert": _BERT,
     "roberta": _BERT,

@@ -54,6 +54,7 @@ def test_ctrl_c_ends_a_long_call_and_leaves_nothing_behind():
     assert run("""
         endless = ff.nn.TransformerEncoder(layer, 1).eval()
         endless.layers.extend([layer] * 20_000)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             with ff.backend("cpu"), ff.instruction_set("baseline"):

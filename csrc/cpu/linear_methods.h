@@ -161,8 +161,9 @@ class WeightsInPanels {
  public:
   static constexpr Index kSlab = 64;
 
+  // A shallow product is bound by writing its result, which is faster across a few rows at a time.
   static Blocking blocking(Index rows, Index depth) {
-    return {even_block(rows, 384, kTileRows), even_block(depth, 256, kLanes)};
+    return {even_block(rows, depth <= 8 ? 12 : 384, kTileRows), even_block(depth, 256, kLanes)};
   }
 
   static FF_INLINE Index sums_per_slab(Index rows) { return rows * kSlab; }

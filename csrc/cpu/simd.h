@@ -91,9 +91,11 @@ FF_INLINE void store_bytes(void* to, V value, Index bytes) {
     return;
   }
 #if defined(__AVX512F__)
-  __m512i wide{};
-  __builtin_memcpy(&wide, &value, sizeof value);
-  _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, wide);
+  if constexpr (sizeof(V) == 32) {
+    _mm256_mask_storeu_epi8(to, (1u << bytes) - 1, bit_cast<__m256i>(value));
+  } else {
+    _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, bit_cast<__m512i>(value));
+  }
 #else
   __builtin_memcpy(to, &value, bytes);
 #endif

@@ -152,10 +152,15 @@ def test_a_change_after_the_capture_is_noticed(where, change):
     assert_agree(fused, stock, inputs)
 
 
-def test_fewer_layers_and_another_dtype_are_noticed(where):
+def test_other_layers_and_another_dtype_are_noticed(where):
     fused, stock = models(where)
     inputs = batch([6, 3], where)
-    for change in (lambda m: m, lambda m: m.bert.encoder.layer.pop(0), lambda m: m.half()):
+    for change in (
+        lambda m: m,
+        lambda m: m.bert.encoder.layer.pop(0),
+        lambda m: m.bert.encoder.layer.append(m.bert.encoder.layer[0]),
+        lambda m: m.half(),
+    ):
         change(fused), change(stock)
         assert_agree(fused, stock, inputs)
         assert recorded(fused) == 1

@@ -62,7 +62,7 @@ _HAS_BFLOAT16_PRODUCTS, _HAS_AMX = extension.has_avx512_bf16(), extension.has_am
 
 
 def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
-    """For large bfloat16 products it can use AMX, and AVX512-BF16 on weights of any layout and width."""
+    """For large bfloat16 products it can use AMX, and AVX512-BF16 in any layout and width."""
     return (
         x.dtype is torch.bfloat16
         and _HAS_BFLOAT16_PRODUCTS

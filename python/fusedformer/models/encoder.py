@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fusedformer.models.attention import is_decoder
 from fusedformer.models.base_model import real_tokens_on_host
-from fusedformer.models.buckets import place
 from fusedformer.models.family import Encoder
 from fusedformer.models.fused_module import Call
 from fusedformer.models.layer import Plan
@@ -67,50 +66,22 @@ class FusedEncoder(FusedStack):
         self, x: Tensor, packing: Packing, plan: Plan, call: Call, inspection: Inspection | None
     ) -> Any:
         """Packs, runs the layers and unpacks. To the encoder's own code, each token is a sample."""
+        plan.stays_packed = plan.packs_attention = True
         tokens = packing.pack(x).transpose(0, 1)
-        out = self._replay(tokens, packing, plan, call, inspection) if inspection else None
-        if out is None:
-            out = self._run_layers(tokens, packing, self._bias(packing.max_q), plan, call)
-        if plan.pooled_layer is not None:
-            return out
-        return _with_states(out, packing.unpack(out[0].transpose(0, 1)))
-
-    def _run_layers(
-        self, tokens: Tensor, packing: Packing, bias: Tensor | None, plan: Plan, call: Call
-    ) -> Any:
-        plan = dataclasses.replace(
-            plan, packing=packing, stays_packed=True, packs_attention=True, relative_bias=bias
+        last: Any = inspection and self._replayer().run(
+            inspection, tokens, packing, plan, self._bias
         )
-        return self._run(
-            call | {"hidden_states": tokens, "attention_mask": None, "fusedformer_plan": plan}
-        )
-
-    def _replay(
-        self, tokens: Tensor, packing: Packing, plan: Plan, call: Call, inspection: Inspection
-    ) -> Any:
-        """`_run_layers` from a graph, or None."""
-        if (lengths := packing.lengths()) is None or (placement := place(lengths)) is None:
-            return None
-        snapshot, options, _ = inspection
-        bucket, offsets, first = placement
-        is_pooled, bias = plan.pooled_layer is not None, self._bias(bucket.longest)
-        rows = slice(first, first + len(lengths)) if is_pooled else slice(len(tokens))
-        inputs = [tokens, torch.tensor(offsets, dtype=torch.int32, device="cpu")]
-
-        def run_layers(tokens: Tensor, cu_seq: Tensor, bias: Tensor | None = None) -> Any:
-            return self._run_layers(
-                tokens, packing.with_offsets(cu_seq, bucket.longest), bias, plan, call
-            )
-
-        return self._replayer().graphs.run(
-            # A graph reads weights by their addresses, so new values there need no new graph.
-            (snapshot, snapshot.places()),
-            (bucket, is_pooled, options, tokens.dtype, tokens.device, tokens.shape[-1]),
-            inputs if bias is None else [*inputs, bias],
-            bucket.tokens,
-            run_layers,
-            lambda out: _with_states(out, out[0][rows].clone()),
-        )
+        if inspection and last is not None:
+            out = inspection.output
+        else:
+            plan.relative_bias = self._bias(packing.max_q)
+            packed = {"hidden_states": tokens, "attention_mask": None, "fusedformer_plan": plan}
+            last = (out := self._run(call | packed))[0]
+            if inspection:
+                inspection.output = _with_states(out, None)
+        if plan.pooled_layer is None:
+            last = packing.unpack(last.transpose(0, 1))
+        return _with_states(out, last)
 
     def _replayer(self) -> Replayer:
         return REPLAYERS.get(self) or REPLAYERS.setdefault(self, Replayer())
@@ -129,7 +100,7 @@ class FusedEncoder(FusedStack):
         return checked, obstacle
 
 
-def _with_states(out: Any, last: Tensor) -> Any:
+def _with_states(out: Any, last: Tensor | None) -> Any:
     """A copy of an encoder's output, with other final hidden states."""
     return (
         (last, *out[1:])

@@ -65,7 +65,7 @@ class Graphs:
     """One module's graphs, for any number of threads and streams."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._state: Any = None
         self._recorder: Recorder | None = None
         self._graphs: dict[Hashable, _Graph] = {}
@@ -89,10 +89,8 @@ class Graphs:
         change in it drops every graph. `copy_out` must keep no view of the result.
         """
         with self._lock:
-            if state != self._state:
-                # Only a state that lasts is worth a capture: a DataParallel replica's does not.
-                self._forget()
-                self._state = state
+            # Only a state that lasts is worth a capture.
+            if self.note(state):
                 return None
             if key not in self._graphs and len(self._graphs) >= MOST_GRAPHS:
                 return None
@@ -108,6 +106,14 @@ class Graphs:
                         graph = self._graphs[key] = _Graph(buffers, *recorded)
                     graph.replay()
                 return copy_out(graph.result)
+
+    def note(self, state: Any) -> bool:
+        """Whether `state` is new, in which case the graphs are dropped."""
+        with self._lock:
+            if is_new := state != self._state:
+                self._forget()
+                self._state = state
+            return is_new
 
     def _forget(self) -> None:
         if self._recorder is not None:

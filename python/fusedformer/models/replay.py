@@ -1,18 +1,21 @@
-"""Whether an encoder's layers can be replayed from a graph, and what that graph depends on."""
+"""Replaying an encoder's layers from a graph, where that gives what running them gives."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusedformer import backends
 from fusedformer.models import graphs
+from fusedformer.models.buckets import place
 from fusedformer.models.fused_module import Call
-from fusedformer.models.layer import Sublayers
+from fusedformer.models.layer import Plan, Sublayers
 from fusedformer.models.snapshot import Snapshot
 from fusedformer.models.stack import FusedStack
 from fusedformer.nn.inspection import has_global_hooks, has_kernel, is_plain, output_collector
-from fusedformer.nn.packing import can_pack
+from fusedformer.nn.packing import Packing, can_pack
 
 # Packed layers read none of these.
 _UNREAD = ("hidden_states", "attention_mask", "position_ids")
@@ -30,10 +33,15 @@ def can_replay(x: Tensor) -> bool:
     )
 
 
-class Inspection(NamedTuple):
+@dataclass
+class Inspection:
     snapshot: Snapshot
     options: tuple[Any, ...]
+    layers: list[nn.Module]
     checked: dict[nn.Module, Sublayers] | None  # None if there can be no graph
+    # What the encoder's own loop wraps the hidden states in, once it has run. A graph leaves that
+    # loop out, because some copy from the host in it.
+    output: Any = None
 
 
 class Replayer:
@@ -55,8 +63,49 @@ class Replayer:
         if last is None or last.snapshot is not snapshot or last.options != options:
             checked, obstacle = encoder.check_layers(call)
             is_fixed = obstacle is None and _only_runs_kernels(encoder, checked)
-            last = self._last = Inspection(snapshot, options, checked if is_fixed else None)
+            last = self._last = Inspection(
+                snapshot, options, encoder._layers(), checked if is_fixed else None
+            )
         return None if last.checked is None else last
+
+    def run(
+        self,
+        inspection: Inspection,
+        tokens: Tensor,
+        packing: Packing,
+        plan: Plan,
+        relative_bias: Callable[[int], Tensor | None],
+    ) -> Tensor | None:
+        """The last layer's output for packed `tokens`, or None if this call has no graph."""
+        # A graph reads weights by their addresses, so new values there need no new graph.
+        state = inspection.snapshot, inspection.snapshot.places()
+        if inspection.output is None:
+            self.graphs.note(state)
+            return None
+        if (lengths := packing.lengths()) is None or (placement := place(lengths)) is None:
+            return None
+        bucket, offsets, first = placement
+        is_pooled, bias = plan.pooled_layer is not None, relative_bias(bucket.longest)
+        rows = slice(first, first + len(lengths)) if is_pooled else slice(len(tokens))
+        inputs = [tokens, torch.tensor(offsets, dtype=torch.int32, device="cpu")]
+
+        def run_layers(x: Tensor, cu_seq: Tensor, bias: Tensor | None = None) -> Tensor:
+            own = replace(
+                plan, packing=packing.with_offsets(cu_seq, bucket.longest), relative_bias=bias
+            )
+            for layer in inspection.layers:
+                out = layer(x, fusedformer_plan=own)
+                x = out[0] if isinstance(out, tuple) else out
+            return x
+
+        return self.graphs.run(
+            state,
+            (bucket, is_pooled, inspection.options, tokens.dtype, tokens.device, tokens.shape[-1]),
+            inputs if bias is None else [*inputs, bias],
+            bucket.tokens,
+            run_layers,
+            lambda out: out[rows].clone(),
+        )
 
 
 def _only_runs_kernels(encoder: nn.Module, checked: dict[nn.Module, Sublayers]) -> bool:

@@ -1,5 +1,7 @@
 """Running a padded batch as its real tokens alone, end to end."""
 
+import copy
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fusedformer.ops.arguments import (
     autocast_wider,
+    dense_like,
     dropout_seed,
     evenly_spaced,
     floating_shape,
@@ -121,7 +122,7 @@ class _AddNorm(Op):
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         x, residual, weight, bias, seed, eps, dropout_p, wants_sum = args
         if residual is None or residual.dtype == x.dtype:
-            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+            out = dense_like(x)
         else:
             out = x.new_empty(x.shape, dtype=torch.result_type(x, residual))
         keeps_sum = wants_sum or (training and (residual is not None or seed is not None))
@@ -152,10 +153,10 @@ class _AddNorm(Op):
         grad_out = torch.zeros_like(total) if grads[0] is None else grads[0]
         grad_sum = evenly_spaced(grads[1]) if len(grads) > 1 and grads[1] is not None else None
         shared = seed is None and needs[0] and needs[1]  # without dropout the two are equal
-        grad_x = total.new_empty(total.shape) if needs[0] else None
-        grad_residual = total.new_empty(total.shape) if needs[1] and not shared else None
-        grad_weight = weight.new_empty(weight.shape) if needs[2] else None
-        grad_bias = bias.new_empty(bias.shape) if needs[3] else None
+        grad_x = dense_like(total) if needs[0] else None
+        grad_residual = dense_like(total) if needs[1] and not shared else None
+        grad_weight = dense_like(weight) if needs[2] else None
+        grad_bias = dense_like(bias) if needs[3] else None
         kernels.add_norm_backward(
             evenly_spaced(grad_out),
             grad_sum,

@@ -79,6 +79,10 @@ def autocast_wider(x: Any) -> Any:
     return x.float() if _autocasts(x) and not x.is_cpu else x
 
 
+def dense_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
 def as_matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 

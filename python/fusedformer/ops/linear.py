@@ -8,6 +8,7 @@ from fusedformer.ops.arguments import (
     activation_code,
     as_matrix,
     autocast_lower,
+    dense_like,
     evenly_spaced,
     floating_shape,
     invalid,
@@ -66,7 +67,7 @@ def new_output(x: Tensor, weight: Tensor) -> Tensor:
 
 def input_gradient(kernels: Any, x: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
     """The sum of `grad @ weight` over the (grad, weight) of each layer that read `x`."""
-    grad_x = x.new_empty(x.shape)
+    grad_x = dense_like(x)
     for index, (grad, weight) in enumerate(terms):
         kernels.matmul(grad, weight, as_matrix(grad_x), index > 0)
     return grad_x
@@ -103,7 +104,7 @@ class _Linear(Op):
         (activation,) = options
         grad = as_matrix(grads[0])
         if activation:
-            grad_out, grad = grad, grad.new_empty(grad.shape)
+            grad_out, grad = grad, dense_like(grad)
             grad_bias = grad.new_empty(grad.shape[1]) if needs[2] else None
             kernels.activation_backward(
                 grad_out, saved[3], None, None, grad, None, grad_bias, None, activation, 0.0

@@ -8,6 +8,7 @@ from fusedformer.ops.arguments import (
     as_grid,
     autocast_wider,
     check_mask,
+    dense_like,
     dropout_seed,
     floating_shape,
 )
@@ -60,7 +61,7 @@ class _Softmax(Op):
 
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         scores, mask, seed, scale, is_causal, dropout_p = args
-        out = torch.empty_like(scores, memory_format=torch.contiguous_format)
+        out = dense_like(scores)
         dtype = (
             out.dtype
             if not training or mask is None
@@ -81,9 +82,7 @@ class _Softmax(Op):
             return self.reference_backward(needs, grads, saved, *options)
         probabilities, seed = saved
         scale, _, dropout_p = options
-        results = [
-            probabilities.new_empty(probabilities.shape) if need else None for need in needs[:2]
-        ]
+        results = [dense_like(probabilities) if need else None for need in needs[:2]]
         kernels.softmax_backward(grads[0], probabilities, seed, *results, scale, dropout_p)
         return results
 
