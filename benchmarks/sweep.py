@@ -81,7 +81,8 @@ def _call(
     module.train(trains)
     if not trains:
         return lambda: function(*inputs)
-    leaves, grad = [*inputs, *module.parameters()], torch.randn_like(function(*inputs))
+    leaves = [x for x in (*inputs, *module.parameters()) if x.requires_grad]
+    grad = torch.randn_like(function(*inputs))
     return lambda: torch.autograd.grad(function(*inputs), leaves, grad, allow_unused=True)
 
 

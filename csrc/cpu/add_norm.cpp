@@ -57,18 +57,19 @@ void add_norm_forward(const AddNormForward& args) {
     const Block work = buffer, spare_x = buffer.from(height), spare = buffer.from(2 * height);
     const Range mine = share(args.x.rows, worker, workers);
     for (Index row = mine.begin; row < mine.end; row += height) {
-      const Index rows = min(height, mine.end - row);
+      const Index rows = min(height, mine.end - row), after = mine.end - row - rows;
       const Matrix out = args.out.row_range(row, rows);
-      Block sum = view_block(args.x.row_range(row, rows), spare_x);
+      Block sum = view_block(args.x.row_range(row, rows), spare_x, after);
       if (args.dropout) {
         for (Index r = 0; r < rows; ++r)
           RowDropout(args.dropout, row + r).apply(sum[r], work[r], 0, cols);
         sum = work;
       }
       if (args.residual) {
-        const Block residual = view_block(args.residual.row_range(row, rows), spare);
-        map_block(rows, cols, work, [](Vec a, Vec b) { return a + b; }, sum, residual);
-        sum = work;
+        const Block residual = view_block(args.residual.row_range(row, rows), spare, after);
+        const Block total = result_block(args.sum.row_range(row, rows), work, after);
+        map_block(rows, cols, total, [](Vec a, Vec b) { return a + b; }, sum, residual);
+        sum = total;
       }
       if (args.sum) write_block(sum, args.sum.row_range(row, rows));
       if (args.sum && args.sum.dtype != Dtype::kFloat32) {
@@ -78,7 +79,7 @@ void add_norm_forward(const AddNormForward& args) {
 
       float factor[kMaxStripRows];
       center(sum, rows, cols, args.centered, args.eps, work, factor);
-      const Block result = result_block(out, work);
+      const Block result = result_block(out, work, after);
       for (Index r = 0; r < rows; ++r) {
         const float scale = factor[r];
         for (Index c = 0; c < cols; c += kLanes) {
@@ -102,21 +103,26 @@ void add_norm_backward(const AddNormBackward& args) {
     const Block work = buffer, spare = buffer.from(height);
     const Range mine = share(args.sum.rows, worker, workers);
     for (Index row = mine.begin; row < mine.end; row += height) {
-      const Index rows = min(height, mine.end - row);
+      const Index rows = min(height, mine.end - row), after = mine.end - row - rows;
       float factor[kMaxStripRows];
-      center(view_block(args.sum.row_range(row, rows), spare), rows, cols, args.centered, args.eps,
-             work, factor);
+      center(view_block(args.sum.row_range(row, rows), spare, after), rows, cols, args.centered,
+             args.eps, work, factor);
       for (Index r = 0; r < rows; ++r) {
         map_block(
             1, cols, work.from(r), [scale = factor[r]](Vec x) { return x * scale; }, work.from(r));
       }
-      const Block grad = view_block(args.grad_out.row_range(row, rows), spare);
+      const Block grad = view_block(args.grad_out.row_range(row, rows), spare, after);
       grad_weight.add(worker, row, rows, [](Vec g, Vec normed) { return g * normed; }, grad, work);
       grad_bias.add(worker, row, rows, [](Vec g) { return g; }, grad);
       if (!args.grad_x && !args.grad_residual) continue;
 
+      // With nothing more to do to it, the gradient goes straight to its place.
+      const bool is_final = !args.grad_sum && !args.dropout;
+      const Matrix first =
+          (args.grad_residual ? args.grad_residual : args.grad_x).row_range(row, rows);
+      const Block result = is_final ? result_block(first, work, after) : work;
       for (Index r = 0; r < rows; ++r) {
-        float* normed = work[r];
+        const float* normed = work[r];
         const float* g = grad[r];
         const auto weighted = [&](Index c)
                                   FF_LAMBDA { return rounded(load(g + c) * load(weight + c)); };
@@ -125,19 +131,19 @@ void add_norm_backward(const AddNormBackward& args) {
             sum_row(cols, [&](Index c) { return weighted(c) * load(normed + c); }) / cols;
         const float scale = factor[r];
         for (Index c = 0; c < cols; c += kLanes) {
-          store(normed + c, (weighted(c) - mean - load(normed + c) * along) * scale);
+          store(result[r] + c, (weighted(c) - mean - load(normed + c) * along) * scale);
         }
       }
       if (args.grad_sum) {
         const Block direct = view_block(args.grad_sum.row_range(row, rows), spare);
         map_block(rows, cols, work, [](Vec a, Vec b) { return a + b; }, work, direct);
       }
-      if (args.grad_residual) write_block(work, args.grad_residual.row_range(row, rows));
+      if (args.grad_residual) write_block(result, args.grad_residual.row_range(row, rows));
       if (!args.grad_x) continue;
       for (Index r = 0; args.dropout && r < rows; ++r) {
         RowDropout(args.dropout, row + r).apply(work[r], work[r], 0, cols);
       }
-      write_block(work, args.grad_x.row_range(row, rows));
+      write_block(result, args.grad_x.row_range(row, rows));
     }
   });
   grad_weight.write();

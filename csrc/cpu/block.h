@@ -42,11 +42,17 @@ void read_block(const Matrix& from, Block to);
 void write_block(Block from, const Matrix& to);
 void zero_block(Block block, Index rows, Index cols);
 
+// Whether rows can be used a whole vector at a time where they lie. A ragged last vector reaches
+// into the next row, so that takes `rows_after` more in the same tensor, and a caller that ignores
+// those lanes when it reads, and writes its rows once and in order.
+FF_INLINE bool is_block(const Matrix& x, Index rows_after) {
+  return x.has_float_rows() &&
+         (x.cols % kLanes == 0 || (x.row_stride == x.cols && rows_after * x.cols >= kLanes));
+}
+
 // The matrix itself where it already is a block, or else a copy in `spare`. Read-only.
-FF_INLINE Block view_block(const Matrix& from, Block spare) {
-  if (from.has_float_rows() && from.cols % kLanes == 0) {
-    return {reinterpret_cast<float*>(from.data), from.row_stride};
-  }
+FF_INLINE Block view_block(const Matrix& from, Block spare, Index rows_after = 0) {
+  if (is_block(from, rows_after)) return {reinterpret_cast<float*>(from.data), from.row_stride};
   if (from.row_stride == 0 && from.rows > 0) {
     read_block(from.row_range(0, 1), spare);
     return {spare.data, 0};
@@ -57,9 +63,8 @@ FF_INLINE Block view_block(const Matrix& from, Block spare) {
 
 // Where to compute a result: in the matrix itself where it is a block, or else in `spare`.
 // write_block then has nothing left to do in the first case.
-FF_INLINE Block result_block(const Matrix& to, Block spare) {
-  const bool in_place = to.has_float_rows() && to.cols % kLanes == 0;
-  return in_place ? Block{reinterpret_cast<float*>(to.data), to.row_stride} : spare;
+FF_INLINE Block result_block(const Matrix& to, Block spare, Index rows_after = 0) {
+  return is_block(to, rows_after) ? Block{reinterpret_cast<float*>(to.data), to.row_stride} : spare;
 }
 
 // to[r][c] = body(from[r][c]...), a vector at a time.
@@ -78,8 +83,10 @@ FF_INLINE Index strip_rows(Index cols) { return max(1, min(kMaxStripRows, 1024 /
 // A transposed input is read in squares, so it is worth leaving L1 to take a whole one's rows.
 template <class... Others>
 FF_INLINE Index strip_rows(const Matrix& first, const Others&... others) {
-  const auto is_transposed = [](const Matrix& x) FF_LAMBDA { return x.row_stride == 1 && x.col_stride > 1; };
-  const bool by_squares = (is_transposed(first) || ... || is_transposed(others)) && first.cols <= 1 << 16;
+  const auto is_transposed = [](const Matrix& x)
+                                 FF_LAMBDA { return x.row_stride == 1 && x.col_stride > 1; };
+  const bool by_squares =
+      (is_transposed(first) || ... || is_transposed(others)) && first.cols <= 1 << 16;
   return by_squares ? kMaxStripRows : strip_rows(first.cols);
 }
 

@@ -11,7 +11,9 @@ class Dots {
  public:
   static constexpr int kMostRows = kRegisters / 8;
 
-  explicit Dots(const Matrix& x) : rows_(x.rows), depth_(x.cols), x_(rows_, depth_) { read_block(x, x_); }
+  explicit Dots(const Matrix& x) : rows_(x.rows), depth_(x.cols), x_(rows_, depth_) {
+    read_block(x, x_);
+  }
 
   void multiply(const Projection& projection, Range outputs, Index first_row) const {
     const Buffer results(kMostRows, kSlab), spare(kMostRows, kSlab);
@@ -19,7 +21,8 @@ class Dots {
       const Matrix weights = projection.weight.row_range(first, min(kSlab, outputs.end - first));
       with_dtype(weights.dtype, [&]<Dtype D>() {
         with_constant<kMostRows>(rows_, [&]<int Rows>() {
-          for (Index col = 0; col < weights.rows; col += kOutputs) dot<D, Rows>(weights, col, results);
+          for (Index col = 0; col < weights.rows; col += kOutputs)
+            dot<D, Rows>(weights, col, results);
         });
       });
       finish(projection.epilogue, results, first_row, first, rows_, weights.rows, spare);
@@ -56,7 +59,8 @@ class Dots {
       while (k + kLanes <= end) step(kLanes);
       if (k < end) step(end - k);
       FF_UNROLL
-      for (int r = 0; r < Rows; ++r) totals[r] += sum_quads(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+      for (int r = 0; r < Rows; ++r)
+        totals[r] += sum_quads(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
     }
     FF_UNROLL
     for (int r = 0; r < Rows; ++r) {

@@ -20,7 +20,9 @@ constexpr Index kArenaBytes = 48 << 20, kAlignment = kHugePage;
 
 // Python sees this as a MemoryError.
 struct OutOfMemory : std::bad_alloc {
-  const char* what() const noexcept override { return "fusedformer cannot allocate scratch memory"; }
+  const char* what() const noexcept override {
+    return "fusedformer cannot allocate scratch memory";
+  }
 };
 
 char* allocate(Index bytes) {
