@@ -15,7 +15,7 @@ SANITIZED := build/sanitized
 WITH_SANITIZERS = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)"
 
-.PHONY: demo test test-host test-emulated test-sanitized lint format bench
+.PHONY: demo test test-host test-emulated test-sanitized test-oldest lint format bench
 
 demo: $(VENV)/.models $(VENV)/.built
 	$(VENV)/bin/python examples/demo.py
@@ -40,6 +40,11 @@ test-sanitized: $(VENV)/.test
 		$(PIP) --no-build-isolation --no-deps --upgrade --target $(SANITIZED)/site .
 	PYTHONPATH=$(SANITIZED)/site $(WITH_SANITIZERS) $(PYTEST) --capture=sys tests/ops tests/nn \
 		-m "not (large or heavy)" -k "cpu- and not bits" $(PYTEST_ARGS)
+
+test-oldest: $(VENV)/.test $(VENV)/.built
+	$(PIP) --no-deps --upgrade --target build/oldest "transformers==5.17.*" "huggingface-hub<2"
+	PYTHONPATH=build/oldest $(PYTEST) tests/models/test_families.py tests/models/test_graphs.py \
+		-k "not (backend or compile)" $(PYTEST_ARGS)
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .

@@ -30,6 +30,10 @@ def main() -> None:
         "sentences": sentences_table(results["tools"]),
         "generation": generation_table(results["tools"]),
         "families": families_table(results["families"]),
+        "sweep": sweep_table(results["sweep"]),
+        "scaling": table(
+            list(results["scaling"][0]), (row.values() for row in results["scaling"]), 2
+        ),
         "ops": ops_table(results["ops"]),
         "layers": layers_table(results["layers"]),
         "memory": f"Peak memory is {memory['ratio']:.2f}× the {memory['needed_mb']} MB of the "
@@ -48,6 +52,25 @@ def main() -> None:
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: int = 1) -> str:
     rule = ["---"] * text_columns + ["--:"] * (len(header) - text_columns)
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
+
+
+def sweep_table(rows: list[dict[str, Any]]) -> str:
+    ratios: dict[str, list[float]] = {}
+    for row in rows:  # which come worst first
+        ratios.setdefault(row["cell"].partition(":")[0], []).append(row["ratio"])
+    return table(
+        ["through", "cells", "below 1.0×", "worst", "median"],
+        (
+            [
+                name,
+                len(found),
+                sum(x < 1 for x in found),
+                f"{found[0]:.2f}×",
+                f"{found[len(found) // 2]:.2f}×",
+            ]
+            for name, found in sorted(ratios.items())
+        ),
+    )
 
 
 def machine(suite: dict[str, Any]) -> str:
