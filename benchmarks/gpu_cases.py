@@ -160,7 +160,8 @@ class OpCases:
         self, name: str, op: str, first: Tensor, contenders: Contenders, **limits: int
     ) -> Case:
         is_float32 = first.dtype == torch.float32
-        kind = "small" if first.numel() <= backends.SMALL else "float32" if is_float32 else "half"
+        is_small = max(first.numel(), limits.get("operations", 0) // 2048) <= backends.SMALL
+        kind = "small" if is_small and not is_float32 else "float32" if is_float32 else "half"
         return Case(
             name + (", float32" if is_float32 else ""), contenders, op=op, kind=kind, **limits
         )

@@ -112,7 +112,9 @@ OptionalTensor linear(Tensor x, Tensor weight, OptionalTensor bias, int64_t acti
 
 OptionalTensor attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask,
                          std::optional<double> scale, bool is_causal) {
-  if (!is_small(query) || query.dim() != 4 || key.dim() != 4) return {};
+  if (query.dim() != 4 || key.dim() != 4) return {};
+  // On a GPU, a call with much arithmetic may be another backend's.
+  if (!is_small(query, kOnGpu ? std::max(1., key.size(2) / 512.) : 1)) return {};
   const Sizes q = query.sizes();
   const Index keys = key.size(2), key_sizes[] = {q[0], q[1], keys, q[3]};
   if (q[3] > Backend::kWidestHead || !matches(&key, query, key_sizes) ||

@@ -50,10 +50,10 @@ __global__ void __launch_bounds__(kLargestTeam)
   const Index row = Index{blockIdx.x} * blockDim.y + threadIdx.y;
   const Team<W, kStreams> team(row < args.x.rows, args.x.cols);
   const RowGenerator random = generator_for(args.dropout, row);
-  Pack<W> held[kPacks<W>];
+  Pack<W> held[kPacks<W, kStreams>];
 
   const auto read = [&](Index first) {
-    Fetched<W> x_bits[kPacks<W>], residual_bits[kPacks<W>];
+    Fetched<W> x_bits[kPacks<W, kStreams>], residual_bits[kPacks<W, kStreams>];
     team.each_pack(first, [&](int p, Index col) {
       x_bits[p] = fetch<W>(args.x, row, col);
       if (args.residual) residual_bits[p] = fetch<W>(args.residual, row, col);
@@ -102,7 +102,9 @@ class BlockSums {
   static constexpr int kRun = W == 1 ? 1 : 4;
 
  public:
-  static FF_INLINE int floats(int threads) { return kStreams ? 0 : threads * kPacks<W> * W; }
+  static FF_INLINE int floats(int threads) {
+    return kStreams ? 0 : threads * kPacks<W, kStreams> * W;
+  }
 
   FF_DEVICE BlockSums(const ColumnSums& sums, const Team<W, kStreams>& team, int index)
       : sums_(sums),
@@ -189,10 +191,10 @@ __global__ void __launch_bounds__(kLargestTeam)
        top += Index{gridDim.x} * blockDim.y) {
     const Index row = top + threadIdx.y;
     const Team<W, kStreams> team(row < args.sum.rows, args.sum.cols);
-    Pack<W> held[kPacks<W>];
-    Fetched<W> grad_bits[kPacks<W>];
+    Pack<W> held[kPacks<W, kStreams>];
+    Fetched<W> grad_bits[kPacks<W, kStreams>];
     const auto read = [&](Index first) {
-      Fetched<W> bits[kPacks<W>];
+      Fetched<W> bits[kPacks<W, kStreams>];
       team.each_pack(first, [&](int p, Index col) {
         bits[p] = fetch<W>(args.sum, row, col);
         grad_bits[p] = fetch<W>(args.grad_out, row, col);
@@ -267,16 +269,18 @@ void run(const AddNormBackward& args, Context& context) {
   const int largest = context.card.shared_bytes > 64 << 10 ? kLargestTeam : kLargestTeam / 2;
   with_teams(wide, args.sum.rows, args.sum.cols, context.card, largest,
              [&]<int W, bool kStreams>(dim3 threads) {
+               const auto kernel = add_norm_backward<W, kStreams>;
                const int size = threads.x * threads.y;
-               // No more blocks than the card holds at once, because each adds a row of partials.
-               const Index resident = context.card.multiprocessors * (2 * kLargestTeam / size);
+               const Index shared_bytes =
+                   kReductionBytes + 2 * BlockSums<W, kStreams>::floats(size) * sizeof(float);
+               // Blocks share the rows evenly, so a second wave of them would leave the card half
+               // idle.
+               const Index resident = resident_blocks(reinterpret_cast<const void*>(kernel), size,
+                                                      shared_bytes, context.card);
                const Index blocks = min(ceil_div(args.sum.rows, threads.y), resident);
                const BackwardParameters parameters{
                    args, {args.grad_weight, blocks, context}, {args.grad_bias, blocks, context}};
-               const Index shared_bytes =
-                   kReductionBytes + 2 * BlockSums<W, kStreams>::floats(size) * sizeof(float);
-               launch(add_norm_backward<W, kStreams>, blocks, threads, shared_bytes, parameters,
-                      context);
+               launch(kernel, blocks, threads, shared_bytes, parameters, context);
                finish(parameters.grad_weight, parameters.grad_bias, context);
              });
 }

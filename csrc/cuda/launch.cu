@@ -22,6 +22,22 @@ const char* problem_with(const void* kernel) {
   return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 
+void allow_shared_bytes(const void* kernel, Index bytes, const Card& card) {
+  if (bytes <= 48 << 10) return;
+  // The card's limit and not this call's need, so that another thread's call cannot lower it.
+  check(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes),
+      "asking for shared memory");
+}
+
+Index resident_blocks(const void* kernel, int threads, Index shared_bytes, const Card& card) {
+  allow_shared_bytes(kernel, shared_bytes, card);
+  int each;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
+        "sizing a grid");
+  return Index{max(each, 1)} * card.multiprocessors;
+}
+
 Card card_of(int device) {
   thread_local int known_device;
   thread_local Card known = {};

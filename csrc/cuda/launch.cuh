@@ -25,19 +25,17 @@ void require(bool condition, const char* problem);
 // Why the current device cannot run `kernel`, or null.
 const char* problem_with(const void* kernel);
 
+void allow_shared_bytes(const void* kernel, Index bytes, const Card& card);
+// How many blocks the card runs at once.
+Index resident_blocks(const void* kernel, int threads, Index shared_bytes, const Card& card);
+
 // Grids are flat, because a second axis ends at 65,535.
 template <class Parameters>
 void launch(void (*kernel)(Parameters), Index blocks, dim3 threads, Index shared_bytes,
             const Parameters& parameters, const Context& context) {
   if (blocks == 0) return;
   require(blocks <= std::numeric_limits<int>::max(), "the input needs more than 2^31 blocks");
-  if (shared_bytes > 48 << 10) {
-    // The card's limit and not this call's need, so that another thread's call cannot lower it.
-    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
-                               cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               context.card.shared_bytes),
-          "asking for shared memory");
-  }
+  allow_shared_bytes(reinterpret_cast<const void*>(kernel), shared_bytes, context.card);
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(blocks);
   config.blockDim = threads;

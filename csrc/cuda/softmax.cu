@@ -40,11 +40,11 @@ __global__ void __launch_bounds__(kLargestTeam)
     return kHalf == Dtype::kAbsent ? expf(x) : fast_exp2(x * kLog2e);
   };
   const Matrix scores = typed_row(args.scores), mask = args.mask ? place.of(args.mask) : Matrix{};
-  Pack<W> held[kPacks<W>];
+  Pack<W> held[kPacks<W, kStreams>];
 
   // Fills `held` with scaled and masked scores, and returns the largest.
   const auto read = [&](Index first) {
-    Fetched<W> score_bits[kPacks<W>], mask_bits[kPacks<W>];
+    Fetched<W> score_bits[kPacks<W, kStreams>], mask_bits[kPacks<W, kStreams>];
     team.each_pack(first, [&](int p, Index col) {
       // Half of a causal matrix need not be read.
       const bool is_hidden = args.is_causal && col > place.row;
@@ -112,11 +112,11 @@ __global__ void __launch_bounds__(kLargestTeam)
                                args.probabilities.first.cols);
   const Matrix grad_out = place.of(args.grad_out), probabilities = place.of(args.probabilities);
   const RowGenerator random = generator_for(args.dropout, place.flat_row);
-  Pack<W> grads[kPacks<W>], weights[kPacks<W>];
+  Pack<W> grads[kPacks<W, kStreams>], weights[kPacks<W, kStreams>];
 
   // Fills both, and returns the sum of their products.
   const auto read = [&](Index first) {
-    Fetched<W> grad_bits[kPacks<W>], weight_bits[kPacks<W>];
+    Fetched<W> grad_bits[kPacks<W, kStreams>], weight_bits[kPacks<W, kStreams>];
     team.each_pack(first, [&](int p, Index col) {
       grad_bits[p] = fetch<W>(grad_out, 0, col);
       weight_bits[p] = fetch<W>(probabilities, 0, col);

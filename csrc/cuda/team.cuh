@@ -12,8 +12,9 @@ inline constexpr int kLargestTeam = 256;
 inline constexpr int kReductionBytes = kLargestTeam / kWarp * sizeof(float2);
 
 // Four 128-bit loads in flight for each thread and operand cover the latency of memory.
-template <int W>
-inline constexpr int kPacks = W == 1 ? 8 : 4;
+// A loop over chunks takes more registers, and halving its chunk lets a second block overlap it.
+template <int W, bool kStreams>
+inline constexpr int kPacks = (W == 1 ? 8 : 4) / (kStreams ? 2 : 1);
 
 // Calls body.operator()<W, kStreams>(the block's threads).
 template <class Body>
@@ -22,11 +23,11 @@ void with_teams(bool wide, Index rows, Index cols, const Card& card, int largest
     int size = 1;
     // Where rows are too few to fill the card, more threads share each.
     const auto packs = [&] {
-      return size < kWarp && rows * size < card.multiprocessors * 256 ? 1 : kPacks<W>;
+      return size < kWarp && rows * size < card.multiprocessors * 256 ? 1 : kPacks<W, false>;
     };
     while (size < largest && size * packs() * W < cols) size *= 2;
     const dim3 threads(size, max(1, 128 / size));
-    if (size * kPacks<W> * W < cols) {
+    if (size * kPacks<W, false> * W < cols) {
       body.template operator()<W, true>(threads);
     } else {
       body.template operator()<W, false>(threads);
@@ -56,7 +57,7 @@ class Team {
   template <class Body>
   FF_DEVICE void each_pack(Index first, Body body) const {
     const int left = kStreams ? min(cols_ - first, Index{chunk()}) : cols_;
-    unrolled<kPacks<W>>([&](int i) {
+    unrolled<kPacks<W, kStreams>>([&](int i) {
       const int col = (i * blockDim.x + threadIdx.x) * W;
       if (col < left) body(i, first + col);
     });
@@ -74,7 +75,7 @@ class Team {
   }
 
  private:
-  static FF_DEVICE int chunk() { return blockDim.x * kPacks<W> * W; }
+  static FF_DEVICE int chunk() { return blockDim.x * kPacks<W, kStreams> * W; }
 
   static FF_DEVICE float exchange(float own, int distance) {
     return __shfl_xor_sync(kAllLanes, own, distance);

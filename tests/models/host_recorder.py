@@ -43,6 +43,8 @@ class HostRecorder:
         pass
 
     def record(self, function):
+        # That would break every later capture outside it, in the whole process.
+        assert not torch.is_inference_mode_enabled()
         with _Tape() as tape:
             result = function()
 

@@ -7,10 +7,8 @@ import eager
 import fusedformer as ff
 from conformance import FASTEST_CPU
 
-pytestmark = [
-    pytest.mark.large,
-    pytest.mark.parametrize("device", [FASTEST_CPU, "triton-gpu", "cuda-gpu"], indirect=True),
-]
+pytestmark = pytest.mark.large
+FAST = [FASTEST_CPU, "triton-gpu", "cuda-gpu"]
 
 ROWS, WIDTH = 2**21 + 3, 1024
 
@@ -27,6 +25,7 @@ ROWS, WIDTH = 2**21 + 3, 1024
     ],
     ids=["softmax", "add_layer_norm", "linear", "attention"],
 )
+@pytest.mark.parametrize("device", FAST, indirect=True)
 def test_outputs_past_32_bit_indices(device, function):
     x = torch.randn(1, WIDTH, dtype=torch.float16, device=device).expand(ROWS, WIDTH)
     out = function(ff, x)
@@ -35,6 +34,9 @@ def test_outputs_past_32_bit_indices(device, function):
     torch.testing.assert_close(out[rows], function(eager, x[rows]), rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.parametrize(
+    "device", [*FAST, "triton-interpreted", "cuda-emulated-upwards"], indirect=True
+)
 def test_inputs_whose_rows_lie_2_to_the_31_elements_apart(device):
     def far_apart():
         storage = torch.empty(2**31 + 64, dtype=torch.float16, device=device)

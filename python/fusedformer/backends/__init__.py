@@ -36,8 +36,8 @@ ON_CPU = ("cpu", "triton") if _INTERPRETS else ("cpu",)
 _defaults = json.loads((files(__name__) / "gpu_defaults.json").read_text())
 # On a GPU that can run both, op -> "small", "half" or "float32" -> "cuda" or "triton".
 GPU_DEFAULTS: dict[str, dict[str, str]] = _defaults["backends"]
-# An input of at most so many elements is small: its call takes the host longer than the card.
-SMALL = 1 << 21
+# A call with no more work than a pass over so many elements takes the host longer than the card.
+SMALL = 1 << 22
 # What no host can run is off by default until it has passed on a card.
 PASSED_ON_A_GPU: dict[str, bool] = _defaults["passed_on_a_gpu"]
 # Triton uses no tensor cores on older cards.

@@ -97,8 +97,8 @@ class Graphs:
             if self._recorder is None:
                 self._recorder = Recorder(inputs[0].device)
             with self._recorder.turn():
-                # What is made in this mode can be written only in it, whatever later callers use.
-                with torch.inference_mode():
+                # What inference mode makes, torch's own state for graphs too, only it can write.
+                with torch.inference_mode(False), torch.no_grad():
                     graph = self._graphs.get(key)
                     buffers = _fill(graph.inputs if graph else _buffers(inputs, rows), inputs)
                     if graph is None:

@@ -155,6 +155,10 @@ class Attention(Op):
         )
         return (out,) if stats is None else (out, stats)
 
+    def work(self, args: tuple[Any, ...]) -> int:
+        keys = args[1].shape[2] if args[4] is None else args[8]
+        return args[0].numel() * max(1, keys // 512)
+
     def beyond_limits(self, backend: str, args: tuple[Any, ...]) -> str | None:
         widest = _WIDEST_HEAD.get(backend)
         if widest is not None and max(args[0].shape[-1], args[2].shape[-1]) > widest:

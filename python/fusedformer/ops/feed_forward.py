@@ -13,8 +13,8 @@ from fusedformer.ops.arguments import (
     floating_shape,
     invalid,
 )
-from fusedformer.ops.linear import check_layer, input_gradient, new_output, weight_gradient
-from fusedformer.ops.op import Gradients, Op, Tensors
+from fusedformer.ops.linear import Product, check_layer, input_gradient, new_output, weight_gradient
+from fusedformer.ops.op import Gradients, Tensors
 from fusedformer.reference import feed_forward as reference
 
 
@@ -45,7 +45,7 @@ def feed_forward(
     return _feed_forward.run(x, w1, b1, w2, b2, up, seed, code, dropout_p)[0]
 
 
-class _FeedForward(Op):
+class _FeedForward(Product):
     """Backward keeps the pre-activation (and the gate), and recomputes the hidden values."""
 
     tensors = ("x", "w1", "b1?", "w2", "b2?", "up?", "seed?")

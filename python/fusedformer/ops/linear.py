@@ -83,7 +83,14 @@ def weight_gradient(kernels: Any, grad: Tensor, x: Tensor, weight: Tensor) -> Te
     return grad_weight
 
 
-class _Linear(Op):
+class Product(Op):
+    """An op whose second argument is the weight of a product with its first."""
+
+    def work(self, args: tuple[Any, ...]) -> int:
+        return args[0].numel() * len(args[1]) // 1024
+
+
+class _Linear(Product):
     tensors = ("x", "weight", "bias?")
     options = "int activation"
 

@@ -39,6 +39,10 @@ class Op:
         """Allocates the results for `kernels` to fill. `training` adds what backward needs."""
         raise NotImplementedError
 
+    def work(self, args: tuple[Any, ...]) -> int:
+        """A GPU's time for these arguments, in elements that it could read meanwhile."""
+        return args[0].numel()
+
     def beyond_limits(self, backend: str, args: tuple[Any, ...]) -> str | None:
         """Names what this backend's kernel cannot take about these arguments, if anything."""
         return None
@@ -89,7 +93,7 @@ class Op:
                 training = torch.is_grad_enabled()
 
         device = first.device
-        is_small = not (on_cpu or traced) and first.numel() <= backends.SMALL
+        is_small = not (on_cpu or traced) and self.work(args) <= backends.SMALL
         able = () if obstacle else backends.candidates(self.name, device, first.dtype, is_small)
         for backend in able:
             if (obstacle := self.beyond_limits(backend, args)) is None:

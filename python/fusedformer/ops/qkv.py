@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from fusedformer.ops.arguments import as_matrix, autocast_lower, evenly_spaced, floating_shape
-from fusedformer.ops.linear import check_layer, input_gradient, new_output, weight_gradient
-from fusedformer.ops.op import Gradients, Op, Tensors
+from fusedformer.ops.linear import Product, check_layer, input_gradient, new_output, weight_gradient
+from fusedformer.ops.op import Gradients, Tensors
 from fusedformer.reference.linear import linear as reference_linear
 
 
@@ -23,7 +23,7 @@ def qkv(x: Tensor, *parameters: Any) -> Sequence[Tensor]:
     return _qkv.run(x, *parameters)
 
 
-class _Qkv(Op):
+class _Qkv(Product):
     tensors = ("x", "wq", "bq?", "wk", "bk?", "wv", "bv?")
     options = ""
     differentiable = 3
