@@ -11,6 +11,7 @@ from tiny_models import HEADS, inputs_for, layers_run, pair, tensors
 
 import fusedformer as ff
 from conformance import conform_modules, heavy, kernel_calls
+from fusedformer.models.fused_module import FusedModule
 
 GENERATORS = [
     "GPT2LMHeadModel",
@@ -393,3 +394,12 @@ def test_layers_compiled_one_by_one(head):
         if hasattr(module, "sublayers"):
             module.compile(backend="eager", fullgraph=True)
     torch.testing.assert_close(*(model(**inputs_for(model)).logits for model in (fused, stock)))
+
+
+def test_a_class_derived_from_a_fused_one_still_runs():
+    """FSDP derives one, under another name, for each module that it shards."""
+    fused, stock = pair("BertModel")
+    for module in fused.modules():
+        if isinstance(module, FusedModule):
+            module.__class__ = type(f"Wrapped{type(module).__name__}", (type(module),), {})
+    check(fused, stock)

@@ -64,7 +64,9 @@ def suits_encoder_layer(x: Tensor, query_weight: Tensor, head_size: int) -> bool
 
 
 def linear_direct(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor | None:
-    return _linear_direct(x, weight, bias, activation) if activation and _can_multiply(x) else None
+    """A bare product is cuBLAS's, unless it has so few rows that the cheaper call matters more."""
+    is_ours = activation or (x.dim() > 0 and x.numel() <= 32 * x.shape[-1])
+    return _linear_direct(x, weight, bias, activation) if is_ours and _can_multiply(x) else None
 
 
 def linear(

@@ -50,7 +50,7 @@ class FusedBaseModel(FusedModule):
             and "is_causal" not in vars(config)
             # Without a mask, transformers would take these for several sequences in a row.
             and call.get("position_ids") is None
-            and not is_observed(self.family.bases[type(self).__name__].find(self)["stack"])
+            and not is_observed(self.family.bases[self.original.__name__].find(self)["stack"])
         )
 
 
