@@ -221,6 +221,18 @@ def test_copies_have_their_own_graphs_and_none_keeps_a_model_alive(where):
     assert encoder() is None
 
 
+def test_a_hook_that_refers_to_its_model_does_not_keep_it_alive(where):
+    fused, stock = models(where)
+    assert_agree(fused, stock, inputs := batch([6, 3], where))
+    fused.bert.encoder.layer[0].register_forward_hook(lambda *_, model=fused: None)
+    assert_agree(fused, stock, inputs)
+    assert recorded(fused) == 0
+    encoder = weakref.ref(fused.bert.encoder)
+    del fused
+    gc.collect()
+    assert encoder() is None
+
+
 def test_under_torch_compile(where):
     fused, stock = models(where)
     torch.compiler.reset()

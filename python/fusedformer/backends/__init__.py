@@ -163,9 +163,8 @@ def describe(device: torch.device, dtype: torch.dtype, is_small: bool = False) -
     """Which backend each op uses, in words."""
     ops: dict[str, list[str]] = {}
     for op in GPU_DEFAULTS:
-        ops.setdefault(forced or (*serving(op, device, dtype, is_small), REFERENCE)[0], []).append(
-            op
-        )
+        best = forced or (*serving(op, device, dtype, is_small), REFERENCE)[0]
+        ops.setdefault(best, []).append(op)
     if len(ops) == 1:
         return f"the {next(iter(ops))} backend"
     return ", and ".join(f"the {name} backend for {', '.join(ops[name])}" for name in ops)

@@ -46,7 +46,7 @@ class FusedEncoder(FusedStack):
         plan = Plan(packing)
 
         if real is not None and packing is not None and obstacle is None:
-            plan.checked = checked or {}
+            plan.checked = checked
             if reading is Reading.FIRST or (is_pooled and real[:, 0].all()):
                 plan.pooled_layer = pooled_layer(self._layers())
             if not has_bias or packing.keeps_distances():
@@ -68,16 +68,16 @@ class FusedEncoder(FusedStack):
         """Packs, runs the layers and unpacks. To the encoder's own code, each token is a sample."""
         plan.stays_packed = plan.packs_attention = True
         tokens = packing.pack(x).transpose(0, 1)
-        last: Any = inspection and self._replayer().run(
-            inspection, tokens, packing, plan, self._bias
-        )
-        if inspection and last is not None:
+        last = None
+        if inspection is not None:
+            last = self._replayer().run(inspection, tokens, packing, plan, self._bias)
+        if inspection is not None and last is not None:
             out = inspection.output
         else:
             plan.relative_bias = self._bias(packing.max_q)
             packed = {"hidden_states": tokens, "attention_mask": None, "fusedformer_plan": plan}
             last = (out := self._run(call | packed))[0]
-            if inspection:
+            if inspection is not None:
                 inspection.output = _with_states(out, None)
         if plan.pooled_layer is None:
             last = packing.unpack(last.transpose(0, 1))

@@ -38,7 +38,7 @@ class Inspection:
     snapshot: Snapshot
     options: tuple[Any, ...]
     layers: list[nn.Module]
-    checked: dict[nn.Module, Sublayers] | None  # None if there can be no graph
+    checked: dict[nn.Module, Sublayers]
     # What the encoder's own loop wraps the hidden states in, once it has run. A graph leaves that
     # loop out, because some copy from the host in it.
     output: Any = None
@@ -59,14 +59,17 @@ class Replayer:
         settings = backends.forced, backends.uses_hopper, torch.backends.cuda.matmul.fp32_precision
         options = *others, *settings, *(output_collector().get() or ())
         last = self._last
-        snapshot = last.snapshot if last and last.snapshot.holds() else Snapshot(encoder)
-        if last is None or last.snapshot is not snapshot or last.options != options:
-            checked, obstacle = encoder.check_layers(call)
-            is_fixed = obstacle is None and _only_runs_kernels(encoder, checked)
-            last = self._last = Inspection(
-                snapshot, options, encoder._layers(), checked if is_fixed else None
-            )
-        return None if last.checked is None else last
+        if last is not None and not last.snapshot.holds():
+            last = self._last = None
+            self.graphs.note(None)
+        if last is not None and last.options == options:
+            return last
+        checked, obstacle = encoder.check_layers(call)
+        if obstacle is not None or not _only_runs_kernels(encoder, checked):
+            return None  # and keeps nothing: a hook may refer to the model, which must stay mortal
+        snapshot = Snapshot(encoder) if last is None else last.snapshot
+        last = self._last = Inspection(snapshot, options, encoder._layers(), checked)
+        return last
 
     def run(
         self,
@@ -111,7 +114,7 @@ class Replayer:
 def _only_runs_kernels(encoder: nn.Module, checked: dict[nn.Module, Sublayers]) -> bool:
     """A replay runs no Python: no adapter, no hook that gathers weights, and no dropout."""
     return (
-        all(is_plain(layer, type(layer)) for layer in checked)
+        all(is_plain(module, type(module)) for module in (encoder, *checked))
         and all(has_kernel(part) for found in checked.values() for part in found.modules())
         and not any(module.training or "weight" in vars(module) for module in encoder.modules())
         and all(type(weight) is nn.Parameter for weight in encoder.parameters())

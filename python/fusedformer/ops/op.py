@@ -93,7 +93,7 @@ class Op:
                 training = torch.is_grad_enabled()
 
         device = first.device
-        is_small = not (on_cpu or traced) and self.work(args) <= backends.SMALL
+        is_small = not (on_cpu or traced or obstacle) and self.work(args) <= backends.SMALL
         able = () if obstacle else backends.candidates(self.name, device, first.dtype, is_small)
         for backend in able:
             if (obstacle := self.beyond_limits(backend, args)) is None:
