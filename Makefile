@@ -5,8 +5,10 @@ TEST_PROCESSES ?= 2
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export FUSEDFORMER_BUILD_FOLDER := $(abspath $(VENV))/build
+export CUTLASS_ROOT := $(abspath $(VENV))/cutlass/cutlass_library/source
 PIP := $(VENV)/bin/python -m pip install --quiet
-PYTEST := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --numprocesses=$(TEST_PROCESSES)
+PYTEST := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --dist=worksteal \
+	--numprocesses=$(TEST_PROCESSES)
 sources_in = $(shell find $(1) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 NATIVE := $(call sources_in,csrc tests/emulator)
 EMULATOR := build/emulator
@@ -67,7 +69,7 @@ bench: $(VENV)/.peers $(VENV)/.built
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) "setuptools>=77" cmake ninja pybind11 torch
-	$(PIP) --no-deps "nvidia-cutlass==4.2.*"
+	$(PIP) --no-deps --target $(VENV)/cutlass "nvidia-cutlass==4.2.*"
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools $(call sources_in,csrc) CMakeLists.txt $(wildcard cmake/*) setup.py

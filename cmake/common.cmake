@@ -21,10 +21,10 @@ function(add_bindings name)
   target_include_directories(${name} SYSTEM PRIVATE ${TORCH_ROOT}/include)
 endfunction()
 
-# Sets CUTLASS_INCLUDE to the headers in the nvidia-cutlass package.
+# Sets CUTLASS_INCLUDE to the headers at CUTLASS_ROOT, or else in the nvidia-cutlass package.
 macro(find_cutlass)
   find_path(CUTLASS_INCLUDE cute/tensor.hpp
-    HINTS ${CUTLASS_ROOT}/include ${TORCH_ROOT}/../cutlass_library/source/include ${ARGN})
+    HINTS $ENV{CUTLASS_ROOT}/include ${TORCH_ROOT}/../cutlass_library/source/include ${ARGN})
 endmacro()
 
 set(CUDA_BINDINGS cuda_backend)

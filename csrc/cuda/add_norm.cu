@@ -140,36 +140,15 @@ class BlockSums {
 
  private:
   // Neighbouring threads hold neighbouring runs of 16 bytes, so no two meet in a bank.
-  FF_DEVICE float* slot(int p, int run) const {
-    return own_ + (p * (W / kRun) + run) * threads_ * kRun;
-  }
+  FF_DEVICE float* slot(int p) const { return own_ + p * W * threads_; }
 
   FF_DEVICE Pack<W> read(int p, int teams_further) const {
-    Pack<W> pack;
-    unrolled<W / kRun>([&](int run) {
-      const float* from = slot(p, run) + teams_further * blockDim.x * kRun;
-      if constexpr (W == 1) {
-        pack[0] = *from;
-      } else {
-        const float4 values = *reinterpret_cast<const float4*>(from);
-        pack[4 * run] = values.x, pack[4 * run + 1] = values.y, pack[4 * run + 2] = values.z,
-                 pack[4 * run + 3] = values.w;
-      }
-    });
-    return pack;
+    return load_floats<W>(slot(p) + teams_further * blockDim.x * kRun, threads_ * kRun);
   }
 
   FF_DEVICE void write(int p, Index col, const Pack<W>& pack) const {
-    if (kStreams) {
-      store(sums_.partials, blockIdx.x, col, pack);
-    } else if constexpr (W == 1) {
-      *slot(p, 0) = pack[0];
-    } else {
-      unrolled<2>([&](int run) {
-        *reinterpret_cast<float4*>(slot(p, run)) = {pack[4 * run], pack[4 * run + 1],
-                                                    pack[4 * run + 2], pack[4 * run + 3]};
-      });
-    }
+    kStreams ? store(sums_.partials, blockIdx.x, col, pack)
+             : store_floats(slot(p), pack, threads_ * kRun);
   }
 
   const ColumnSums& sums_;

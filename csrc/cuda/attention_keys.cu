@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(B::kThreads, 2)
   const int steps = ceil_div(max(0, head.queries.count - start), B::kStep);
   typename B::Result grad_key, grad_value;
   FF_ROLLED
-  for (int member = 0; member < group; ++member, ++head.head) {
+  for (; head.head < (head.key_head + 1) * group; ++head.head) {
     typename B::StepReader queries(head.per_query(args.query), start);
     typename B::StepReader grad_out(head.per_query(parameters.args.grad_out), start);
     const auto load = [&](int stage, int step) {

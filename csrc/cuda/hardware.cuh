@@ -26,6 +26,12 @@ FF_DEVICE char* shared_memory() {
   return bytes;
 }
 
+// For sm_100, nvcc otherwise allows that a pointer in a kernel's parameters leads to shared memory.
+FF_DEVICE char* in_global_memory(char* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // Within 2 ulp, with subnormal results flushed to zero. The host never calls these two.
 __host__ FF_DEVICE float fast_exp2(float x) {
 #ifdef __CUDA_ARCH__

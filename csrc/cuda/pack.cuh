@@ -69,12 +69,17 @@ struct Fetched {
   std::uint32_t words[W];
 };
 
+template <int W>
+FF_DEVICE char* address(const Matrix& m, Index row, Index col, int size) {
+  return in_global_memory(m.data +
+                          (row * m.row_stride + (W == 1 ? col * m.col_stride : col)) * size);
+}
+
 // Not for bool.
 template <int W>
 FF_DEVICE Fetched<W> fetch(const Matrix& m, Index row, Index col) {
   const bool is_float = m.dtype == Dtype::kFloat32;
-  const char* at =
-      m.data + (row * m.row_stride + (W == 1 ? col * m.col_stride : col)) * (is_float ? 4 : 2);
+  const char* at = address<W>(m, row, col, is_float ? 4 : 2);
   if constexpr (W == 1) {
     return {is_float ? *reinterpret_cast<const std::uint32_t*>(at)
                      : *reinterpret_cast<const std::uint16_t*>(at)};
@@ -125,8 +130,7 @@ FF_DEVICE Pack<W> load(const Matrix& m, Index row, Index col) {
 template <int W>
 FF_DEVICE void store(const Matrix& m, Index row, Index col, const Pack<W>& pack) {
   const bool is_float = m.dtype == Dtype::kFloat32;
-  char* at =
-      m.data + (row * m.row_stride + (W == 1 ? col * m.col_stride : col)) * (is_float ? 4 : 2);
+  char* at = address<W>(m, row, col, is_float ? 4 : 2);
   const Fetched<W> bits = encode(pack, m.dtype);
   const std::uint32_t* words = bits.words;
   if constexpr (W > 1) {
@@ -139,23 +143,34 @@ FF_DEVICE void store(const Matrix& m, Index row, Index col, const Pack<W>& pack)
   }
 }
 
-// The same for floats in shared memory.
+// The same for floats in shared memory. A wide pack's second half lies `gap` floats after its
+// first.
 template <int W>
-FF_DEVICE Pack<W> load_floats(const float* from) {
-  return load<W>(
-      {const_cast<char*>(reinterpret_cast<const char*>(from)), Dtype::kFloat32, 1, W, 0, 1}, 0, 0);
+FF_DEVICE Pack<W> load_floats(const float* from, int gap = 4) {
+  if constexpr (W == 1) {
+    return {*from};
+  } else {
+    const float4 low = *reinterpret_cast<const float4*>(from),
+                 high = *reinterpret_cast<const float4*>(from + gap);
+    return {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  }
 }
 
 template <int W>
-FF_DEVICE void store_floats(float* to, const Pack<W>& pack) {
-  store({reinterpret_cast<char*>(to), Dtype::kFloat32, 1, W, 0, 1}, 0, 0, pack);
+FF_DEVICE void store_floats(float* to, const Pack<W>& pack, int gap = 4) {
+  if constexpr (W == 1) {
+    *to = pack[0];
+  } else {
+    *reinterpret_cast<float4*>(to) = {pack[0], pack[1], pack[2], pack[3]};
+    *reinterpret_cast<float4*>(to + gap) = {pack[4], pack[5], pack[6], pack[7]};
+  }
 }
 
 // `fetch` and `decode` for a mask, which may be bool and then reads as 0 or -inf.
 template <int W>
 FF_DEVICE Fetched<W> fetch_mask(const Matrix& m, Index row, Index col) {
   if (m.dtype != Dtype::kBool) return fetch<W>(m, row, col);
-  const char* at = m.data + row * m.row_stride + (W == 1 ? col * m.col_stride : col);
+  const char* at = address<W>(m, row, col, 1);
   if constexpr (W == 1) {
     return {*reinterpret_cast<const std::uint8_t*>(at)};
   } else {

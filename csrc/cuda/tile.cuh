@@ -41,7 +41,7 @@ struct Tile {
   template <int kCount>
   FF_DEVICE void store_rows(int first, const Matrix& to, Index top) const {
     const int rows = min(to.rows - top, Index{first + kCount}), lane = threadIdx.x % kWarp;
-    T* target = reinterpret_cast<T*>(to.data) + top * to.row_stride;
+    T* target = reinterpret_cast<T*>(in_global_memory(to.data)) + top * to.row_stride;
     if (is_packable(to)) {
       unrolled<kCount * kChunks / kWarp>([&](int i) {
         const int row = first + (i * kWarp + lane) / kChunks, col = lane % kChunks * kPerChunk;

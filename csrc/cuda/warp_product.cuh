@@ -79,8 +79,10 @@ struct WarpMatrix {
       FF_ROLLED
       for (int k = 0; k < A::kCols; k += 4) {
         each([&](int r, int c) {
-          const float4 x = *reinterpret_cast<const float4*>(a.at(a_first + row(r), k));
-          const float4 y = *reinterpret_cast<const float4*>(b.at(b_first + col(c), k));
+          const float4 x = *reinterpret_cast<const float4*>(
+              a.in_block(a_first + r * 8, k, A::offset(row(0), 0)));
+          const float4 y = *reinterpret_cast<const float4*>(
+              b.in_block(b_first + c / 2 * 8, k, B::offset(col(c % 2), 0)));
           (*this)(r, c) += x.x * y.x + x.y * y.y + x.z * y.z + x.w * y.w;
         });
       }
@@ -108,9 +110,10 @@ struct WarpMatrix {
         unrolled<kDepth / 4>([&](int k) {
           float left[kOwnRows];
           unrolled<kOwnRows>([&](int r) { left[r] = __shfl_sync(kAllLanes, a(r, k), member, 4); });
-          const int depth = k / 2 * 8 + member * 2 + k % 2;
+          const unsigned offset = B::offset(member * 2 + k % 2, col(0));
           unrolled<kOwnCols / 2>([&](int n) {
-            const float2 right = *reinterpret_cast<const float2*>(b.at(depth, col(2 * n)));
+            const float2 right =
+                *reinterpret_cast<const float2*>(b.in_block(k / 2 * 8, n * 8, offset));
             unrolled<kOwnRows>([&](int r) {
               (*this)(r, 2 * n) += left[r] * right.x;
               (*this)(r, 2 * n + 1) += left[r] * right.y;

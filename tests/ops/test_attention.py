@@ -71,11 +71,14 @@ def test_ranks_broadcasting_and_extremes(randn, q, k, v):
 
 
 @given(data=st.data())
-def test_any_mask_layout_and_option(randn, data):
+def test_any_mask_layout_and_option(randn, device, data):
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 99)))
-    samples, groups, group = (draw(st.integers(1, 3)) for _ in range(3))
-    queries, keys = draw(st.integers(4, 110)), draw(st.integers(4, 280))
+    # Triton's interpreter would take minutes over the largest.
+    is_slow = backends.forced == "triton" and device == "cpu"
+    samples, groups, group = (draw(st.integers(1, 2 if is_slow else 3)) for _ in range(3))
+    queries = draw(st.integers(4, 70 if is_slow else 110))
+    keys = draw(st.integers(4, 150 if is_slow else 280))
     width, value_width = draw(st.integers(4, 40)), draw(st.integers(4, 40))
     mask_shape = [draw(st.sampled_from([size, 1])) for size in (samples, groups * group, queries)]
     bias = randn(*mask_shape[draw(st.integers(0, 2)) :], keys)

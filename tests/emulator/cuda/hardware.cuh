@@ -76,6 +76,8 @@ cudaError_t start(void (*kernel)(Parameters), const cudaLaunchConfig_t& config,
 
 inline char* shared_memory() { return emulator::shared; }
 
+inline char* in_global_memory(char* pointer) { return pointer; }
+
 inline float flushed(float x) { return std::fabs(x) < 0x1p-126f ? 0.f : x; }
 inline float fast_exp2(float x) { return flushed(std::exp2(x)); }
 inline float fast_reciprocal(float x) { return flushed(1 / x); }
