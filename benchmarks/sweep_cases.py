@@ -128,12 +128,13 @@ def ops(dtype: torch.dtype) -> Iterator[Subject]:
 def _packed(dtype: torch.dtype, kind: str, lengths: list[int]) -> Subject:
     offsets, longest = torch.tensor([0, *accumulate(lengths)]), max(lengths)
     real = torch.arange(longest) < torch.tensor(lengths)[:, None]
+    places = real.nonzero(as_tuple=True)
 
     def padded(*packed: Tensor) -> Tensor:
         q, k, v = (
-            x.new_zeros(*real.shape, 3, 24).index_put((real,), x).transpose(1, 2) for x in packed
+            x.new_zeros(*real.shape, 3, 24).index_put(places, x).transpose(1, 2) for x in packed
         )
-        return F.scaled_dot_product_attention(q, k, v, real[:, None, None]).transpose(1, 2)[real]
+        return F.scaled_dot_product_attention(q, k, v, real[:, None, None]).transpose(1, 2)[places]
 
     return Subject(
         "varlen_attention",
