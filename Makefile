@@ -43,9 +43,11 @@ test-sanitized: $(VENV)/.test
 	PYTHONPATH=$(SANITIZED)/site $(WITH_SANITIZERS) $(PYTEST) --capture=sys tests/ops tests/nn \
 		-m "not (large or heavy)" -k "cpu- and not bits" $(PYTEST_ARGS)
 
+# The newer hub's pytest plugin would not load beside the older hub.
 test-oldest: $(VENV)/.test $(VENV)/.built
 	$(PIP) --no-deps --upgrade --target build/oldest "transformers==5.17.*" "huggingface-hub<2"
-	PYTHONPATH=build/oldest $(PYTEST) tests/models/test_families.py tests/models/test_graphs.py \
+	PYTHONPATH=build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist \
+		tests/models/test_families.py tests/models/test_graphs.py \
 		-k "not (backend or compile)" $(PYTEST_ARGS)
 
 lint: $(VENV)/.lint
