@@ -45,7 +45,7 @@ test-sanitized: $(VENV)/.test
 
 # The newer hub's pytest plugin would not load beside the older hub.
 test-oldest: $(VENV)/.test $(VENV)/.built
-	$(PIP) --no-deps --upgrade --target build/oldest "transformers==5.17.*" "huggingface-hub<2"
+	$(PIP) --upgrade --no-warn-conflicts --target build/oldest "transformers==5.17.*"
 	PYTHONPATH=build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist \
 		tests/models/test_families.py tests/models/test_graphs.py \
 		-k "not (backend or compile)" $(PYTEST_ARGS)

@@ -33,6 +33,7 @@ void reject(const char* name, const std::string& problem) {
 
 Argument::Argument(const char* name, const Tensor* tensor, Use use) : name_(name), use_(use) {
   if (!tensor) return;
+  require(tensor->defined(), name, "is missing");
   Backend::require_device(name, *tensor);
   dtype_ = dtype_of(name, *tensor, use == kMask);
   const auto sizes = tensor->sizes();

@@ -28,6 +28,7 @@ void* current_stream(int device) {
 
 // A CPU tensor's index is -1. Only the tests' emulator runs kernels on those.
 Backend::Backend(const Tensor& first) : first_(first) {
+  require(first.defined(), "the first tensor", "is missing");
   const int device = device_of_call = first.get_device_index();
   if (device >= 0) {
     guard_.emplace(device);
