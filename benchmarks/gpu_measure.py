@@ -94,8 +94,9 @@ def _contenders(case: Case, device: str) -> Iterator[tuple[str, Callable[[], Any
         # A rehearsal lets the CPU's kernels stand in for CUDA's.
         yield f"{OURS}, cuda", ours, partial(ff.backend, "cpu" if device == "cpu" else "cuda")
         yield f"{OURS}, triton", ours, partial(ff.backend, "triton")
-    is_hopper = device != "cpu" and torch.cuda.get_device_capability() == (9, 0)
-    if case.op in (None, "feed_forward") and is_hopper and not cuda_library.hopper_absence():
+    if case.op in (None, "feed_forward") and cuda_library.runs_hopper_products(
+        torch.device(device)
+    ):
         yield f"{OURS}, Hopper", ours, ff.hopper_products
 
 

@@ -19,9 +19,7 @@ pytestmark = [
 
 @pytest.fixture
 def expect_launches(device):
-    if device == "cuda" and (
-        torch.cuda.get_device_capability() != (9, 0) or cuda_library.hopper_absence()
-    ):
+    if device == "cuda" and not cuda_library.runs_hopper_products(torch.device(device)):
         pytest.skip("needs a Hopper card, and its products built")
 
     @contextmanager

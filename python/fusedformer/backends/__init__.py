@@ -40,6 +40,8 @@ GPU_DEFAULTS: dict[str, dict[str, str]] = _defaults["backends"]
 SMALL = 1 << 22
 # What no host can run is off by default until it has passed on a card.
 PASSED_ON_A_GPU: dict[str, bool] = _defaults["passed_on_a_gpu"]
+# The widest attention head that a backend's kernels take, where there is a limit.
+WIDEST_HEAD = {"cuda": 128, "triton": 256}
 # Triton uses no tensor cores on older cards.
 _LEAST_FOR_TRITON = (8, 0)
 

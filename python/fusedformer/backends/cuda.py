@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.backends import cuda_library, torch_products
+from fusedformer.backends import WIDEST_HEAD, cuda_library, torch_products
 from fusedformer.backends.private_ops import private_op
 
 cuda_library.load()
@@ -60,7 +60,7 @@ def _can_multiply(x: Tensor) -> bool:
 def suits_encoder_layer(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
     """Its products are all our own, so it serves only where the host would be the slower."""
     is_small = x.numel() * x.shape[-1] <= _LAUNCH_BOUND // 2
-    return is_small and head_size <= 128 and _can_multiply(x)
+    return is_small and head_size <= WIDEST_HEAD["cuda"] and _can_multiply(x)
 
 
 def linear_direct(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor | None:

@@ -35,6 +35,11 @@ def hopper_absence() -> str | None:
     return "they are built only for sm_90, and with the nvidia-cutlass package installed"
 
 
+def runs_hopper_products(device: torch.device) -> bool:
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return is_hopper and hopper_absence() is None
+
+
 def description() -> str:
     return absence() or f"built with {load().ff_cuda_build().decode()}"
 

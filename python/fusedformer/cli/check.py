@@ -111,17 +111,12 @@ def _targets() -> Iterator[
         for backend in backends.serving("softmax", device, torch.float32):
             if backend != "cpu":
                 yield f"{backend} on {device}", backend, device, nullcontext
-                if backend == "cuda" and _has_hopper_products(device):
+                if backend == "cuda" and cuda_library.runs_hopper_products(device):
                     yield f"Hopper on {device}", backend, device, ff.hopper_products
                 continue
             for name, supported in extension.instruction_sets().items():
                 if supported:
                     yield f"cpu, {name}", backend, device, partial(ff.instruction_set, name)
-
-
-def _has_hopper_products(device: torch.device) -> bool:
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    return is_hopper and cuda_library.hopper_absence() is None
 
 
 def _share_of_tolerance(name: str, backend: str, device: torch.device, dtype: torch.dtype) -> float:

@@ -36,9 +36,10 @@ class FusedEncoder(FusedStack):
         x, mask = call["hidden_states"], call.get("attention_mask")
         zeroes = bool(self.skip_padding) and mask is not None
         is_pooled = reading in (Reading.FIRST, Reading.FIRST_REAL)
-        if not (is_pooled or mask is not None or self._replays(x)) or not _is_token_mask(mask, x):
+        replays = self._replays(x)
+        if not (is_pooled or mask is not None or replays) or not _is_token_mask(mask, x):
             return self._run(call)
-        inspection = self._replayer().inspect(self, call) if self._replays(x) else None
+        inspection = self._replayer().inspect(self, call) if replays else None
         checked, obstacle = (inspection.checked, None) if inspection else self.check_layers(call)
         real = _real_tokens(mask, x) if can_pack(x) and (obstacle is None or zeroes) else None
         packing = None if real is None else Packing(real, x.device, keep_first=True)

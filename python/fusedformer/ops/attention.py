@@ -19,8 +19,6 @@ from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.op import Gradients, Op, Tensors
 from fusedformer.reference import attention as reference
 
-_WIDEST_HEAD = {"cuda": 128, "triton": 256}
-
 
 def attention(
     query: Tensor,
@@ -160,7 +158,7 @@ class Attention(Op):
         return args[0].numel() * max(1, keys // 512)
 
     def beyond_limits(self, backend: str, args: tuple[Any, ...]) -> str | None:
-        widest = _WIDEST_HEAD.get(backend)
+        widest = backends.WIDEST_HEAD.get(backend)
         if widest is not None and max(args[0].shape[-1], args[2].shape[-1]) > widest:
             return f"head sizes above {widest}"
         return None

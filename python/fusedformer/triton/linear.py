@@ -112,25 +112,11 @@ def qkv(x: Tensor, *tensors: Any) -> None:
     )
 
 
-def feed_forward(
-    x: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
-    up: Tensor | None,
-    seed: Tensor | None,
-    out: Tensor,
-    pre: Tensor | None,
-    gate: Tensor | None,
-    activation: int,
-    dropout_p: float,
-) -> None:
+def feed_forward(x: Tensor, *rest: Any) -> None:
+    w1, b1, w2, b2, up, seed, out, pre, gate, activation, dropout_p = rest
     tiles = tiles_for("linear" if up is None else "gated", x)
     if tiles is None:
-        torch_products.feed_forward(
-            elementwise, x, w1, b1, w2, b2, up, seed, out, pre, gate, activation, dropout_p
-        )
+        torch_products.feed_forward(elementwise, x, *rest)
         return
     cols = len(w1)
     hidden = x.new_empty((x.shape[:-1].numel(), cols))
