@@ -1,6 +1,7 @@
 """Every family gives the answers that it gave before, on the kernels."""
 
 import copy
+import io
 import pickle
 
 import peft
@@ -134,11 +135,18 @@ def test_gpt2_with_upcast_attention():
 
 
 def test_a_pickle_that_names_the_family_loads():
-    fused, _ = pair("BertForMaskedLM")
-    for module in fused.modules():
-        if hasattr(module, "original"):
-            rebuild, arguments, _ = module.__reduce_ex__(2)
-            assert type(rebuild(*arguments, "BERT")) is type(module)
+    class NamingFamilies(pickle.Pickler):
+        def reducer_override(self, value):
+            if not isinstance(value, FusedModule):
+                return NotImplemented
+            rebuild, arguments, state = value.__reduce_ex__(2)
+            return rebuild, (*arguments, "BERT"), state
+
+    fused, stock = pair("BertForMaskedLM")
+    NamingFamilies(file := io.BytesIO()).dump(fused)
+    loaded = pickle.loads(file.getvalue())
+    assert [type(m) for m in loaded.modules()] == [type(m) for m in fused.modules()]
+    check(loaded, stock)
 
 
 def test_a_vocabulary_projection_can_be_resized_and_fused_again():

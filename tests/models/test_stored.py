@@ -1,0 +1,53 @@
+"""Pickles that earlier releases wrote. Each holds a model, a call and what that call returned."""
+
+import gzip
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusedformer as ff
+from conformance import kernel_calls
+
+# Written by 0.2.0, with torch 2.14, transformers 5.27 and sentence-transformers 6.3.
+FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
+# The tokens that the first kernel was given.
+TOKENS = {
+    "bert-classifier": 12,
+    "bert-masked-lm": 12,
+    "converted-encoder": 10,
+    "gpt2": 18,
+    "nn-blocks": 15,
+    "nn-transformer": 10,
+    "sentence-encoder": 18,
+    "t5": 12,
+}
+
+
+def load(name):
+    return pickle.loads(gzip.decompress((FORMAT_1 / f"{name}.pickle.gz").read_bytes()))
+
+
+@torch.no_grad()
+def repeat_call(model, stored):
+    out = getattr(model, stored["method"])(*stored["args"], **stored["kwargs"])
+    return out if torch.is_tensor(out) else out[0]
+
+
+@pytest.mark.parametrize("name", TOKENS)
+def test_a_stored_model_is_fused_and_gives_what_it_gave(name):
+    stored = load(name)
+    for model in (stored["model"], pickle.loads(pickle.dumps(stored["model"]))):
+        with kernel_calls() as calls:
+            torch.testing.assert_close(repeat_call(model, stored), stored["expected"])
+        assert torch.Size(calls[0][1][:-1]).numel() == TOKENS[name]
+
+
+@pytest.mark.parametrize("name", ["bert-classifier", "gpt2", "sentence-encoder", "t5"])
+def test_a_stored_model_can_be_unfused(name):
+    stored = load(name)
+    with kernel_calls() as calls:
+        out = repeat_call(ff.unfuse(stored["model"]), stored)
+    torch.testing.assert_close(out, stored["expected"])
+    assert not calls
