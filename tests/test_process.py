@@ -82,6 +82,27 @@ def test_ten_thousand_shapes_leave_memory_flat():
     assert int(growth) < 4_000_000
 
 
+def test_scratch_memory_does_not_grow_with_request_threads():
+    """With OpenMP each of them has its own 16 workers."""
+    code = """
+        torch.set_num_threads(16)
+        layer = SOURCE.TransformerEncoderLayer(256, 4, 1024, batch_first=True).eval()
+        x, all_done = torch.randn(2, 32, 256), threading.Barrier(41)
+        def request():
+            with torch.no_grad():
+                layer(x)
+            all_done.wait(), all_done.wait()
+        before = pages(1)
+        for _ in range(40):
+            threading.Thread(target=request).start()
+        all_done.wait()
+        print(pages(1) - before)
+        all_done.wait()
+    """
+    ours, torchs = (int(run(code.replace("SOURCE", name))[0]) for name in ("ff.nn", "torch.nn"))
+    assert ours < 1.5 * torchs + 4_000_000 * os.cpu_count()
+
+
 def test_forked_data_loader_workers():
     layer = ff.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval()
     batches = torch.randn(4, 8, 100, 64)

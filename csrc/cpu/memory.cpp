@@ -2,8 +2,10 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <new>
+#include <thread>
 
 namespace ff::cpu {
 namespace {
@@ -12,10 +14,10 @@ constexpr Index kCacheLine = 64;
 constexpr Index kHugePage = 2 << 20;
 #ifdef __SANITIZE_ADDRESS__
 // Each buffer is allocated by itself, so that the sanitizer knows its bounds.
-constexpr Index kArenaBytes = 0, kAlignment = kCacheLine;
+constexpr Index kArenaBytes = 0;
 #else
 // Address space only: a page is backed once a kernel has needed it.
-constexpr Index kArenaBytes = 48 << 20, kAlignment = kHugePage;
+constexpr Index kArenaBytes = 48 << 20;
 #endif
 
 // Python sees this as a MemoryError.
@@ -26,37 +28,75 @@ struct OutOfMemory : std::bad_alloc {
 };
 
 char* allocate(Index bytes) {
-  void* data = std::aligned_alloc(kAlignment, round_up(bytes, kAlignment));
+  const Index alignment = kArenaBytes > 0 && bytes >= 2 * kHugePage ? kHugePage : kCacheLine;
+  void* data = std::aligned_alloc(alignment, round_up(bytes, alignment));
   if (!data) throw OutOfMemory();
   // Besides saving faults, huge pages spread a packed block evenly over L2's sets.
   prepare_output(data, bytes);
   return static_cast<char*>(data);
 }
 
-struct Arena {
+struct alignas(kCacheLine) Arena {
+  std::atomic<bool> is_taken = false;
   char* data = nullptr;
   Index used = 0;
-
-  ~Arena() { std::free(data); }
 };
 
-thread_local Arena arena;
+// Threads borrow arenas, because a server's threads can far outnumber its cores: with OpenMP each
+// request thread has a pool of its own. There are two for each core, made when first needed.
+const Index kArenas = 2 * max(1, Index{std::thread::hardware_concurrency()});
+Arena* const arenas = new Arena[kArenas];
+
+struct Loan {
+  Arena* arena = nullptr;
+  Index buffers = 0;
+  Index last = 0;  // the arena that is most likely still in this core's cache
+};
+
+thread_local Loan loan;
+
+bool try_to_take(Index index) {
+  std::atomic<bool>& is_taken = arenas[index].is_taken;
+  if (is_taken.load(std::memory_order_relaxed)) return false;
+  return !is_taken.exchange(true, std::memory_order_acquire);
+}
+
+Arena* borrow() {
+  if (try_to_take(loan.last)) return &arenas[loan.last];
+  for (Index index = 0; index < kArenas; ++index) {
+    if (try_to_take(index)) return &arenas[loan.last = index];
+  }
+  return nullptr;
+}
+
+void release_buffer() {
+  if (--loan.buffers == 0 && loan.arena)
+    loan.arena->is_taken.store(false, std::memory_order_release);
+}
 
 }  // namespace
 
 Scratch::Scratch(Index floats) : bytes_(round_up(floats * Index{sizeof(float)}, kCacheLine)) {
-  if (!arena.data) arena.data = allocate(kArenaBytes);
-  in_arena_ = arena.used + bytes_ <= kArenaBytes;
-  data_ = reinterpret_cast<float*>(in_arena_ ? arena.data + arena.used : allocate(bytes_));
-  if (in_arena_) arena.used += bytes_;
+  if (loan.buffers++ == 0) loan.arena = borrow();
+  Arena* const arena = loan.arena;
+  in_arena_ = arena && arena->used + bytes_ <= kArenaBytes;
+  try {
+    if (in_arena_ && !arena->data) arena->data = allocate(kArenaBytes);
+    data_ = reinterpret_cast<float*>(in_arena_ ? arena->data + arena->used : allocate(bytes_));
+  } catch (const OutOfMemory&) {
+    release_buffer();
+    throw;
+  }
+  if (in_arena_) arena->used += bytes_;
 }
 
 Scratch::~Scratch() {
   if (in_arena_) {
-    arena.used -= bytes_;
+    loan.arena->used -= bytes_;
   } else {
     std::free(data_);
   }
+  release_buffer();
 }
 
 void prepare_output([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {

@@ -5,8 +5,8 @@
 
 namespace ff::cpu {
 
-// Uninitialised floats, aligned to a cache line. They come from a stack that each thread keeps
-// between calls, so instances must live on the call stack. What does not fit is allocated.
+// Uninitialised floats, aligned to a cache line. They come from a stack that the thread borrows
+// while it has any, so instances must live on the call stack. What does not fit is allocated.
 class Scratch {
  public:
   explicit Scratch(Index floats);
