@@ -2,8 +2,10 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +13,14 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+
+
+def tool(name: str, folder_attribute: str) -> str:
+    """The program from this environment's package of that name, or else the one on the PATH."""
+    folder = getattr(import_module(name), folder_attribute, None) if find_spec(name) else None
+    if (path := shutil.which(name, path=folder) or shutil.which(name)) is None:
+        raise SystemExit(f"fusedformer needs {name} to build: pip install {name}")
+    return path
 
 
 class CMakeBuild(build_ext):
@@ -29,25 +39,18 @@ class CMakeBuild(build_ext):
             "pybind11_DIR": pybind11.get_cmake_dir(),
             "TORCH_ROOT": Path(torch.origin).parent,
             "TORCH_VERSION": version("torch"),
+            "CMAKE_MAKE_PROGRAM": tool("ninja", "BIN_DIR"),
         }
+        cmake = tool("cmake", "CMAKE_BIN_DIR")
         options = [f"-D{name}={value}" for name, value in settings.items()]
         options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
         # A build folder that is kept makes the next build incremental. Any other starts afresh,
         # because an earlier build's cache may point into an environment that pip has deleted.
         kept = os.environ.get("FUSEDFORMER_BUILD_FOLDER")
         folder = kept or self.build_temp
-        configure = [
-            "cmake",
-            "-G",
-            "Ninja",
-            "-S",
-            ".",
-            "-B",
-            folder,
-            *([] if kept else ["--fresh"]),
-        ]
+        configure = [cmake, "-G", "Ninja", "-S", ".", "-B", folder, *([] if kept else ["--fresh"])]
         subprocess.run([*configure, *options], check=True)
-        subprocess.run(["cmake", "--build", folder], check=True)
+        subprocess.run([cmake, "--build", folder], check=True)
 
 
 extensions = [

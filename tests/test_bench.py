@@ -107,7 +107,24 @@ def test_a_file_as_editors_save_it(tmp_path, encoding, ending):
     (path := tmp_path / "texts").write_bytes(
         ending.join([lines[0], "", lines[1], ""]).encode(encoding)
     )
-    assert sorted(choose_texts(path, 2)) == lines
+    assert sorted(choose_texts(path, 2, encoding if encoding == "cp1252" else None)) == lines
+
+
+def test_a_file_that_is_cut_inside_a_character(tmp_path):
+    (path := tmp_path / "texts").write_bytes("今天天气很好\n我爱大红袍".encode()[:-1])
+    assert sorted(choose_texts(path, 2)) == ["今天天气很好", "我爱大红"]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Größe und Maß\nÜber die Brücke", "cp1252"), ("今天天气很好\n我爱大红袍", "gbk")],
+)
+def test_an_older_encoding_is_never_guessed(tmp_path, text, encoding):
+    (path := tmp_path / "texts").write_bytes(text.encode(encoding))
+    result = bench(".", "--texts", path)
+    assert (result.exit_code, len(result.output.splitlines())) == (2, 1)
+    assert "Name its encoding, as in --encoding" in result.output
+    assert sorted(choose_texts(path, 2, encoding)) == text.split("\n")
 
 
 @pytest.mark.parametrize(
@@ -123,6 +140,7 @@ def test_a_file_as_editors_save_it(tmp_path, encoding, ending):
         ([".", "--device", "tpu"], "no device 'tpu'"),
         ([".", "--texts", "empty.txt"], "empty.txt has no texts"),
         ([".", "--texts", "missing.txt"], "cannot read missing.txt"),
+        ([".", "--texts", "empty.txt", "--encoding", "runes"], "no encoding 'runes'"),
         ([".", "--texts", "binary"], "not a text file"),
         ([".", "--texts", "huge.txt"], "larger than 50 MB"),
         ([".", "--texts", "empty.txt", "--json", "empty.txt"], "would replace the texts"),

@@ -3,8 +3,10 @@
 import os
 import platform
 import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,3 +106,14 @@ def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch):
     result = CliRunner().invoke(app, ["check"])
     assert result.exit_code == 1
     assert result.output.count("FAIL") == 3 * sum(extension.instruction_sets().values())
+
+
+def test_the_build_uses_the_environments_own_tools(monkeypatch, tmp_path):
+    cmake, ninja = pytest.importorskip("cmake"), pytest.importorskip("ninja")
+    for name in ("cmake", "ninja"):
+        (tmp_path / name).touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("setuptools.setup", lambda **options: None)
+    tool = runpy.run_path(str(Path(__file__).parents[1] / "setup.py"))["tool"]
+    assert Path(tool("cmake", "CMAKE_BIN_DIR")).parent == Path(cmake.CMAKE_BIN_DIR)
+    assert Path(tool("ninja", "BIN_DIR")).parent == Path(ninja.BIN_DIR)

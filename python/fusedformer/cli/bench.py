@@ -39,6 +39,12 @@ def bench(
     texts: Annotated[
         Path | None, typer.Option(help="Your own texts, one a line.", rich_help_panel=_FOR_MODEL)
     ] = None,
+    encoding: Annotated[
+        str | None,
+        typer.Option(
+            help="Of the texts, unless it is UTF-8 or UTF-16.", rich_help_panel=_FOR_MODEL
+        ),
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, max=4096, rich_help_panel=_FOR_MODEL)] = 16,
     skip_padding: Annotated[
         bool, typer.Option("--skip-padding", help="As in ff.fuse.", rich_help_panel=_FOR_MODEL)
@@ -68,7 +74,7 @@ def bench(
     torch.manual_seed(0)
     if model is not None:
         cases, explain = _user_cases(
-            model, texts, batch_size, getattr(torch, dtype.value), place, skip_padding
+            model, texts, encoding, batch_size, getattr(torch, dtype.value), place, skip_padding
         )
     elif texts is not None or skip_padding or place.type != "cpu":
         fail("--texts, --skip-padding and --device need a MODEL")
@@ -113,12 +119,13 @@ def _check_outputs(texts: Path | None, json_path: Path | None, chart: Path | Non
 def _user_cases(
     name: str,
     path: Path | None,
+    encoding: str | None,
     batch_size: int,
     dtype: torch.dtype,
     device: torch.device,
     skip_padding: bool,
 ) -> tuple[list[Case], str]:
-    texts = choose_texts(path, batch_size)
+    texts = choose_texts(path, batch_size, encoding)
     require_extra("bench MODEL", "transformers")
     from fusedformer.cli.user_model import UserModel
 
