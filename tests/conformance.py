@@ -20,9 +20,9 @@ def heavy(*values):
     return pytest.param(*values, marks=pytest.mark.heavy)
 
 
-def assert_same_answer(actual, eager, exact, what="output"):
+def assert_same_answer(actual, eager, exact, what="output", or_error=0.0):
     assert (actual.shape, actual.dtype) == (eager.shape, eager.dtype), what
-    error, allowed = largest_error(actual, exact), tolerance(eager, exact)
+    error, allowed = largest_error(actual, exact), max(tolerance(eager, exact), or_error)
     assert error <= allowed, f"{what}: error {error:.3g} exceeds {allowed:.3g}"
 
 
@@ -46,10 +46,11 @@ def as_outputs(result):
     return [x for x in result if x is not None] if isinstance(result, (tuple, list)) else [result]
 
 
-def conform(fused, eager, *inputs, frozen=(), layout="contiguous"):
+def conform(fused, eager, *inputs, frozen=(), layout="contiguous", flash=False):
     """`fused` gives what `eager` gives, with and without gradients, and changes no input.
 
-    `frozen` lists inputs that need no gradient. `layout` arranges the incoming gradients.
+    `frozen` lists inputs that need no gradient. `layout` arranges the incoming gradients. With
+    `flash`, a half-precision gradient may instead have twice the error of torch's fused attention.
     """
 
     def run(function, convert, grads=None):
@@ -87,8 +88,14 @@ def conform(fused, eager, *inputs, frozen=(), layout="contiguous"):
         rounded, _ = run(eager, lambda x: x, grads)
         exact, _ = run(eager, torch.Tensor.double, grads)
     assert actual.keys() == rounded.keys()
+    by_torch = {}
+    if flash and tensors[0].dtype in (torch.float16, torch.bfloat16):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            by_torch, _ = run(eager, lambda x: x, grads)
     for name in actual:
-        assert_same_answer(actual[name], rounded[name], exact[name], name)
+        is_relaxed = name in by_torch and name.startswith("gradient")
+        allowed = 2 * largest_error(by_torch[name], exact[name]) if is_relaxed else 0.0
+        assert_same_answer(actual[name], rounded[name], exact[name], name, allowed)
     for index, out in enumerate(inferred):
         name = f"output {index}"
         assert_same_answer(out, rounded[name], exact[name], f"{name} without gradients")

@@ -39,8 +39,15 @@ def cast(builder, x, dtype):
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def dot(builder, a, b, *rest):
-    return _dot(builder, _widened(a), _widened(b), *rest)
+def dot(builder, a, b, start, *rest):
+    if a.dtype.scalar != tl.float32:
+        return _dot(builder, _widened(a), _widened(b), start, *rest)
+    # A card makes one chain of multiply-adds. The host's BLAS rounds differently in each shape of
+    # tile, so that attention's backward would not get the scores of its forward again.
+    left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), start.data
+    for k in range(left.shape[-1]):
+        total = (left[..., k, None] * right[..., None, k, :] + total).astype(np.float32)
+    return TensorHandle(total, tl.float32)
 
 
 class Memory:

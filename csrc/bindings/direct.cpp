@@ -71,7 +71,7 @@ OptionalTensor softmax(Tensor scores, OptionalTensor mask, double scale) {
 
 OptionalTensor add_norm(Tensor x, OptionalTensor residual, OptionalTensor weight,
                         OptionalTensor bias, double eps, bool centered) {
-  if (!is_small(x) || !x.is_contiguous() || !(eps >= 0)) return {};
+  if (!is_small(x) || !x.is_contiguous()) return {};
   const Index width = x.sizes().back();
   if (!matches(pointer_to(residual), x, x.sizes()) || (residual && !residual->is_contiguous()) ||
       !matches(pointer_to(weight), x, {width}) || !matches(pointer_to(bias), x, {width})) {

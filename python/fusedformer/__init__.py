@@ -1,5 +1,7 @@
 """Fused Transformer kernels for PyTorch."""
 
+import torch.fx as _fx
+
 from fusedformer import nn
 from fusedformer.backends import backend, hopper_products
 from fusedformer.backends.cpu import instruction_set
@@ -28,3 +30,15 @@ __all__ = [
     "unfuse",
     "varlen_attention",
 ]
+
+# torch.fx then records a call such as `ff.linear(...)` whole.
+for _op in (
+    add_layer_norm,
+    add_rms_norm,
+    attention,
+    feed_forward,
+    linear,
+    softmax,
+    varlen_attention,
+):
+    _fx.wrap(_op.__name__)

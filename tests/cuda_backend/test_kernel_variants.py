@@ -56,7 +56,7 @@ def test_every_way_to_share_a_bias(randn, shape):
 
 
 @pytest.mark.parametrize("slope", [0.02, 1.0, -1.0])
-def test_scores_that_drift_along_the_keys(randn, device, slope):
+def test_a_bias_that_drifts_along_the_keys(randn, device, slope):
     """Sums are rescaled only once the scores have outgrown their shift."""
     q, k, v = randn(1, 1, 40, 16), *randn(2, 1, 1, 400, 16)
     check("attention", q, k, v, slope * torch.arange(400, device=device)[None])

@@ -10,7 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import fusedformer as ff
+from conformance import kernel_calls
 from fusedformer.backends import cuda_library
+from fusedformer.ops import tracing
 
 FAMILIES = ["Bert", "Roberta", "XLMRoberta", "Electra", "DistilBert", "MPNet"]
 
@@ -35,10 +37,12 @@ class DeviceReads(TorchFunctionMode):
 @pytest.mark.parametrize("kind", ["none", "right"])
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_a_forward_reads_from_the_device_once(family, kind):
+def test_a_forward_reads_from_the_device_once(family, kind, monkeypatch):
+    monkeypatch.setattr(tracing, "_DEFAULT_DEVICE", __name__)  # or the mode would get stock code
     model, inputs = pair(f"{family}ForSequenceClassification")[0], batch(kind)
-    with DeviceReads(inputs.values()) as reads:
+    with kernel_calls() as calls, DeviceReads(inputs.values()) as reads:
         model(**inputs)
+    assert calls
     assert reads.count == 1
 
 

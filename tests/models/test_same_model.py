@@ -287,6 +287,10 @@ def test_explain():
         "BertForSequenceClassification: torch.float32 on cpu uses the cpu backend",
         "  bert.encoder: padding is skipped: only the first token is read",
         "  bert.encoder.layer.* (3): fused",
+        "95.1% of the weights in products run on fused kernels.",
+        "The rest run on torch:",
+        "  bert.pooler.dense: it is outside the fused layers",
+        "  classifier: it is outside the fused layers",
     ]
     assert "call ff.fuse(model)" in ff.explain(stock)
     assert "padding is computed, because the caller can see it" in ff.explain(fused.bert)

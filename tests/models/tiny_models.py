@@ -64,7 +64,7 @@ def pair(head, skip_padding=None, **options):
 
 def inputs_for(model, kind="right", convert=lambda x: x):
     """Three samples. Text has six positions, and a target four."""
-    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
     name, generator = type(model).__name__, torch.Generator().manual_seed(0)
     text = batch(kind)
     text["input_ids"] = text["input_ids"].clamp(min=END + 1) * text["attention_mask"]

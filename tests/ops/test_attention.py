@@ -1,9 +1,12 @@
+import itertools
 from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import eager
 import fusedformer as ff
@@ -120,6 +123,42 @@ def test_a_row_of_the_lowest_finite_value(randn, keys):
     mask = randn(6, keys).float()
     mask[2] = torch.finfo(torch.float32).min
     check(randn(2, 2, 6, 16), randn(2, 2, keys, 16), randn(2, 2, keys, 16), mask)
+
+
+@pytest.mark.parametrize("slope", [0.02, 1.0, -1.0])
+def test_keys_that_drift(randn, device, dtype, slope):
+    """Sums are rescaled as the scores grow along the keys, whose offset is then far beyond their
+    spread. The queries' gradient cancels that offset, which shows any rounding on the way."""
+    q, k, v = randn(1, 1, 40, 16), *randn(2, 1, 1, 400, 16)
+    k = k + (slope * torch.arange(400, device=device)[:, None]).to(dtype)
+    conform(ff.attention, eager.attention, q, k, v, flash=True)
+
+
+@pytest.mark.parametrize("make", [causal_upper_left, causal_lower_right])
+@pytest.mark.parametrize("sizes", [(3, 7), (5, 5)])
+def test_torchs_bias_objects(randn, make, sizes):
+    bias = make(*sizes)
+    conform(
+        partial(ff.attention, attn_mask=bias),
+        partial(eager.attention, mask=bias._materialize(randn(1).device)),
+        randn(2, 2, sizes[0], 8),
+        *randn(2, 2, 2, sizes[1], 8),
+    )
+    scores = randn(*sizes)
+    expected = ff.softmax(scores, mask=bias._materialize(scores.device))
+    torch.testing.assert_close(ff.softmax(scores, mask=bias), expected)
+
+
+@pytest.mark.parametrize("rank", [2, 3, 4, 5])
+@pytest.mark.parametrize("case", ["plain", "dropout", "mask", "trained mask", "narrow values"])
+def test_the_result_has_sdpas_strides(rank, case):
+    shape = (2, 3, 4, 5, 8)[-rank:]
+    for order in itertools.permutations(range(rank)):
+        q = torch.randn([shape[i] for i in order]).permute([order.index(i) for i in range(rank)])
+        v = q[..., :4] if case == "narrow values" else q
+        mask = torch.randn(5, 5, requires_grad=case == "trained mask") if "mask" in case else None
+        args = q, q, v, mask, 0.1 * (case == "dropout")
+        assert ff.attention(*args).stride() == F.scaled_dot_product_attention(*args).stride(), order
 
 
 def test_a_mask_that_is_constant_along_the_keys(randn):

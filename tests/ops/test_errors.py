@@ -43,7 +43,7 @@ INVALID = [
     (lambda: ff.add_layer_norm(x, w), "residual must", "(4, 8)"),
     (lambda: ff.add_layer_norm(x, x, randn(7)), "weight must", "(7,)"),
     (lambda: ff.add_layer_norm(x, x, None, randn(8).double()), "bias must", "torch.float64"),
-    (lambda: ff.add_rms_norm(x, None, eps=-1), "eps must", "-1"),
+    (lambda: ff.add_rms_norm(x, None, eps="small"), "eps must", "small"),
     (lambda: ff.linear(x, w.T), "weight must", "(8, 4)"),
     (lambda: ff.linear(x, w.half()), "weight must", "torch.float16"),
     (lambda: ff.linear(x, w, randn(8)), "bias must", "(8,)"),

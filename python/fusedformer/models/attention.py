@@ -10,7 +10,7 @@ from fusedformer.models.fused_module import Call
 from fusedformer.models.layout import Parts
 from fusedformer.nn import blocks
 from fusedformer.nn.packing import Packing
-from fusedformer.ops.attention import attention
+from fusedformer.ops.attention import attend_in_any_layout
 
 
 def cache_of(call: Call) -> Any:
@@ -141,7 +141,9 @@ class PaddedAttention:
             bias = query.new_zeros(()) if bias is None else bias
             mask = torch.where(mask, bias, torch.finfo(bias.dtype).min)
         scale = parts.get("scale")
-        context = attention(query, key, value, mask, dropout_rate(parts), is_causal, scale=scale)
+        context = attend_in_any_layout(
+            query, key, value, mask, dropout_rate(parts), is_causal, scale
+        )
         context = context.transpose(1, 2).flatten(2)
         context = context if self.packing is None else self.packing.pack(context)
         return blocks.project(context, parts["output"])

@@ -46,7 +46,11 @@ BART = Family(
         "BartEncoder": Stack(Layout({}, layers="layers")),
         "BartDecoder": Stack(Layout({}, layers="layers")),
         "BartForConditionalGeneration": Generator(
-            Layout({"model": "BartModel", "model.decoder": "BartDecoder"}, stack="model.encoder")
+            Layout(
+                {"model": "BartModel", "model.decoder": "BartDecoder"},
+                stack="model.encoder",
+                decoder="model.decoder",
+            )
         ),
     },
     projections={"BartForConditionalGeneration": ("lm_head",), "BartForCausalLM": ("lm_head",)},

@@ -19,9 +19,10 @@ _ON_HOST = "_fusedformer_real_tokens"
 class FusedBaseModel(FusedModule):
     config: Any
     dtype: torch.dtype
-    _public_method = "forward"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.replaced_code():
+            return super().forward(*args, **kwargs)
         call = self._by_name(args, kwargs)
         mask = token_mask(call)
         if mask is None or not can_pack(mask) or not self._makes_the_usual_mask(call):

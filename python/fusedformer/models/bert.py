@@ -32,6 +32,7 @@ def feed_forward(prefix: str) -> Layout:
         contract="output.dense",
         dropout="output.dropout",
         norm="output.LayerNorm",
+        chunk_size="chunk_size_feed_forward?",
     )
 
 

@@ -29,6 +29,7 @@ DISTILBERT = Family(
                 contract="ffn.lin2",
                 dropout="ffn.dropout",
                 norm="output_layer_norm",
+                chunk_size="ffn.chunk_size_feed_forward",
             ),
         ),
         "Transformer": Encoder(Layout({}, layers="layer")),

@@ -14,7 +14,7 @@ from fusedformer.models.fused_module import Call
 from fusedformer.models.layer import Plan
 from fusedformer.models.reading import Reading
 from fusedformer.models.replay import Inspection, Replayer, can_replay
-from fusedformer.models.stack import FusedStack, pooled_layer
+from fusedformer.models.stack import FusedStack, plan_for, pooled_layer
 from fusedformer.nn.packing import Packing, can_pack, read_if
 
 # Kept outside the modules, so that copying or pickling one never meets a graph.
@@ -44,7 +44,8 @@ class FusedEncoder(FusedStack):
         real = _real_tokens(mask, x) if can_pack(x) and (obstacle is None or zeroes) else None
         packing = None if real is None else Packing(real, x.device, keep_first=True)
         has_bias = self._description.relative_bias is not None
-        plan = Plan(packing)
+        plan = plan_for(call)
+        plan.packing = packing
 
         if real is not None and packing is not None and obstacle is None:
             plan.checked = checked

@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
 from fusedformer import backends
+from fusedformer.models.coverage import products, why_called
 from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families import SUPPORTED
 from fusedformer.models.family import Generator, PoolingHead
@@ -18,10 +19,13 @@ from fusedformer.models.heads import (
     FusedProjection,
     FusedTokenHead,
 )
-from fusedformer.models.layer import FusedLayer
+from fusedformer.models.layer import FusedLayer, Sublayers
 from fusedformer.models.sentence_encoder import FusedSentenceEncoder
 from fusedformer.models.stack import FusedStack
-from fusedformer.nn.inspection import has_kernel
+from fusedformer.nn.attention import MultiheadAttention
+from fusedformer.nn.drop_in import DropIn
+from fusedformer.nn.feed_forward import FeedForward
+from fusedformer.nn.inspection import has_kernel, has_own_tensors
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
 from fusedformer.nn.transformer_layers import TransformerDecoderLayer, TransformerEncoderLayer
 
@@ -53,17 +57,65 @@ def explain(model: nn.Module) -> Report:
         if isinstance(module, cls)
     }
     heads = {projection for module in modules for projection in projections(module)}
-    names: dict[tuple[str, str], list[str]] = defaultdict(list)
+    statuses = []
     for name, module in model.named_modules():
         status = _projection(module) if module in heads else _status(module, skips.get(module))
         if status is not None:
-            names[re.sub(r"(?<![^.])\d+(?![^.])", "*", name), status].append(name or "the model")
-    lines = [f"{type(model).__name__}: {_backend(model)}"]
-    for (pattern, status), group in names.items():
-        lines.append(f"  {group[0] if len(group) == 1 else f'{pattern} ({len(group)})'}: {status}")
-    if not names:
+            statuses.append((name or "the model", status))
+    lines = [f"{type(model).__name__}: {_backend(model)}", *_grouped(statuses)]
+    if not statuses:
         lines.append(f"  nothing to fuse: no {SUPPORTED} or torch.nn Transformer modules")
-    return Report("\n".join(lines))
+    return Report("\n".join([*lines, *_coverage(model)]))
+
+
+def _grouped(statuses: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """One line for the modules that differ only in their index."""
+    names: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name, status in statuses:
+        names[re.sub(r"(?<![^.])\d+(?![^.])", "*", name), status].append(name)
+    for (pattern, status), group in names.items():
+        yield f"  {group[0] if len(group) == 1 else f'{pattern} ({len(group)})'}: {status}"
+
+
+def _coverage(model: nn.Module) -> Iterator[str]:
+    on_kernels: dict[Any, str | None] = {}
+    for module in model.modules():
+        on_kernels |= _products_of(module)
+    found = list(products(model, on_kernels))
+    total, ours = sum(x.weights for x in found), sum(x.weights for x in found if x.reason is None)
+    if total:
+        # Rounded down, so that 100% means all.
+        yield f"{1000 * ours // total / 10:g}% of the weights in products run on fused kernels."
+    if 0 < ours < total:
+        yield "The rest run on torch:"
+        yield from _grouped((x.name, x.reason) for x in found if x.reason is not None)
+
+
+def _products_of(module: Any) -> dict[Any, str | None]:
+    """For each module whose products this one decides about, why they run on torch, if they do."""
+    if isinstance(module, (FusedProjection, MultiheadAttention)):
+        obstacle = module.left_to_torch() if isinstance(module, DropIn) else module.replaced_code()
+        return {
+            part: obstacle or (why_called(part) if has_own_tensors(part) else None)
+            for part in module.modules()
+        }
+    if isinstance(module, FusedLayer):
+        found = _sublayers(module)
+        parts, obstacle = found.modules(), found.obstacle
+    elif isinstance(module, FusedTokenHead):
+        parts, obstacle = _token_head(module)
+    elif isinstance(module, (TransformerEncoderLayer, TransformerDecoderLayer)):
+        parts, obstacle = [module.linear1, module.linear2], module.left_to_torch()
+    elif isinstance(module, FeedForward):
+        parts, obstacle = list(module.children()), None
+    else:
+        return {}
+    reasons = {
+        part: obstacle or (None if has_kernel(part) else why_called(part))
+        for part in parts
+        if isinstance(part, nn.Module)
+    }
+    return {inner: reason for part, reason in reasons.items() for inner in part.modules()}
 
 
 def _backend(model: nn.Module) -> str:
@@ -76,7 +128,8 @@ def _backend(model: nn.Module) -> str:
 
 def _projection(module: nn.Module) -> str:
     if isinstance(module, FusedProjection):
-        return "fused"
+        obstacle = _products_of(module)[module]
+        return "fused" if obstacle is None else f"left to torch, because {obstacle}"
     return _NOT_YET if type(module) is nn.Linear else "not fused, because it is not an nn.Linear"
 
 
@@ -87,10 +140,13 @@ def _status(module: Any, skip: str | None) -> str | None:
             return f"{status}; CUDA graphs are on, and {module.graph_count()} are recorded"
         return status
     if isinstance(module, FusedLayer):
-        return _layer(module)
+        found = _sublayers(module)
+        return _LEFT + found.obstacle if found.obstacle else _fused(module, found.modules())
     if isinstance(module, FusedTokenHead):
-        parts, obstacle = module._description.layout.read(module, module.family.module)
-        return _LEFT + obstacle if obstacle else _fused(module, parts.values())
+        parts, obstacle = _token_head(module)
+        return _LEFT + obstacle if obstacle else _fused(module, parts)
+    if isinstance(module, DropIn) and (obstacle := module.left_to_torch()):
+        return f"left to torch, because {obstacle}"
     if isinstance(module, TransformerEncoder):
         return {
             True: _SKIPPED,
@@ -113,18 +169,22 @@ def _status(module: Any, skip: str | None) -> str | None:
     return None
 
 
-def _layer(layer: FusedLayer) -> str:
+def _sublayers(layer: FusedLayer) -> Sublayers:
     cross = layer._description.cross_attention
     has_memory = cross is not None and cross.find(layer)["module"] is not None
-    found = layer.sublayers({"encoder_hidden_states": True} if has_memory else {})
-    return _LEFT + found.obstacle if found.obstacle else _fused(layer, found.modules())
+    return layer.sublayers({"encoder_hidden_states": True} if has_memory else {})
+
+
+def _token_head(head: FusedTokenHead) -> tuple[list[Any], str | None]:
+    parts, obstacle = head._description.layout.read(head, head.family.module)
+    return list(parts.values()), obstacle or head.replaced_code()
 
 
 def _fused(owner: nn.Module, parts: Iterable[Any]) -> str:
     paths: dict[Any, str] = {module: path for path, module in owner.named_modules()}
     called = dict.fromkeys(paths.get(part, "activation") for part in parts if not has_kernel(part))
     return (
-        f"fused around calls to {', '.join(called)} (a hook, an adapter or an unknown class)"
+        f"fused around calls to {', '.join(called)} (a hook, an adapter or unknown code)"
         if called
         else "fused"
     )

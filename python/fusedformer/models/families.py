@@ -9,6 +9,7 @@ from fusedformer.models.vit import VIT
 FAMILIES = (BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, MPNET, ELECTRA, VIT, GPT2, BART, T5, WHISPER)
 BY_MODULE = {family.module: family for family in FAMILIES}
 SUPPORTED = f"Hugging Face {', '.join(family.name for family in FAMILIES)}"
+OLDEST_TRANSFORMERS = "5.17"
 
 # Every parameter of the forwards that are replaced. One more means unfamiliar code.
 KNOWN_PARAMETERS = frozenset(

@@ -21,7 +21,7 @@ class Layer:
     `scale`, and a `bias_table` if its module's `compute_bias` gives the stack's relative bias.
 
     A feed-forward has `expand`, `activation` and `contract`, and may have `up` (the other factor of
-    a gated one) and `hidden_dropout`.
+    a gated one), `hidden_dropout` and `chunk_size`.
     """
 
     attention: Layout
@@ -74,7 +74,7 @@ class PoolingHead:
 
 @dataclass(frozen=True)
 class Generator:
-    """An encoder-decoder whose decoder masks the padding of the `stack` that encodes its source."""
+    """A model whose `decoder` masks the padding of the `stack` that encodes its source."""
 
     layout: Layout
 

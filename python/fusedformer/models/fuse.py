@@ -1,15 +1,17 @@
 """`fuse` and `unfuse`."""
 
 import inspect
+import sys
 import warnings
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
+from torch.torch_version import TorchVersion
 
 from fusedformer import backends
 from fusedformer.models.base_model import FusedBaseModel
 from fusedformer.models.encoder import REPLAYERS, FusedEncoder
-from fusedformer.models.families import BY_MODULE, KNOWN_PARAMETERS, SUPPORTED
+from fusedformer.models.families import BY_MODULE, KNOWN_PARAMETERS, OLDEST_TRANSFORMERS, SUPPORTED
 from fusedformer.models.family import (
     Encoder,
     Family,
@@ -30,6 +32,7 @@ from fusedformer.models.layer import FusedLayer
 from fusedformer.models.sentence_encoder import FusedSentenceEncoder, library_name
 from fusedformer.models.stack import FusedStack
 from fusedformer.nn.inspection import output_collector
+from fusedformer.nn.provenance import is_own_method
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
 from fusedformer.ops.arguments import invalid
 
@@ -63,34 +66,65 @@ def fuse(
             raise invalid("fuse", name, "be True, False or None", value)
     if cuda_graphs is None:
         cuda_graphs = backends.PASSED_ON_A_GPU["cuda_graphs"]
-    unfuse(model)
+    _check_type(model)
+    if (too_old := _outdated_transformers()) and any(map(_known_bases, model.modules())):
+        warnings.warn(f"fuse leaves Hugging Face models as they are: {too_old}.", stacklevel=2)
+    else:
+        too_old = None
+    for module in model.modules():
+        _drop_idle_forward(module)
     for module in model.modules():
         if type(module) in DROP_INS:
             module.__class__ = DROP_INS[type(module)]
             setattr(module, _CONVERTED, True)
+        elif isinstance(module, FusedModule):
+            pass
         elif (match := fusable_as(module)) is not None and refusal(module, match) is None:
             _MIXINS[type(match.description)].apply_to(module)
         for projection in projections(module):
-            if type(projection) is nn.Linear and "forward" not in vars(projection):
+            if type(projection) is nn.Linear and "forward" not in vars(projection) and not too_old:
                 FusedProjection.apply_to(projection)
         if isinstance(module, (FusedStack, TransformerEncoder)):
             module.skip_padding = skip_padding
         if isinstance(module, FusedEncoder):
             module.cuda_graphs = cuda_graphs
+            REPLAYERS.pop(module, None)
     for module in model.modules():
+        if isinstance(module, FusedModule):
+            continue
         if _surrounds_fused_encoder(module):
             FusedBaseModel.apply_to(module)
         if library_name(type(module)) == "SentenceTransformer" and any(
             isinstance(part, FusedStack) for part in module.modules()
         ):
             FusedSentenceEncoder.apply_to(module)
-    if not any(isinstance(module, (FusedModule, *DROP_INS.values())) for module in model.modules()):
+    if not too_old and not any(
+        isinstance(x, (FusedModule, *DROP_INS.values())) for x in model.modules()
+    ):
         warnings.warn(
             f"fuse found nothing to fuse in {type(model).__name__}. It supports {SUPPORTED} and "
             "torch.nn's Transformer modules; ff.explain(model) tells more.",
             stacklevel=2,
         )
     return model
+
+
+def _check_type(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
+
+
+def _drop_idle_forward(module: nn.Module) -> None:
+    """Taking a wrapper off leaves the old `forward` on the instance, where it would hide ours."""
+    if "forward" in vars(module) and is_own_method(module, "forward"):
+        del vars(module)["forward"]
+
+
+def _outdated_transformers() -> str | None:
+    version = getattr(sys.modules.get("transformers"), "__version__", OLDEST_TRANSFORMERS)
+    if TorchVersion(version) >= OLDEST_TRANSFORMERS:
+        return None
+    return f"it needs transformers {OLDEST_TRANSFORMERS} or later, and this is {version}"
 
 
 def _surrounds_fused_encoder(module: nn.Module) -> bool:
@@ -102,11 +136,11 @@ def _surrounds_fused_encoder(module: nn.Module) -> bool:
 
 def unfuse(model: Model) -> Model:
     """Undoes `fuse`, in place, and returns the model."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
+    _check_type(model)
     stock = {ours: theirs for theirs, ours in DROP_INS.items()}
     for module in model.modules():
         cls, state = type(module), vars(module)
+        _drop_idle_forward(module)
         if isinstance(module, (FusedStack, TransformerEncoder)):
             state.pop("skip_padding", None)
         if isinstance(module, FusedEncoder):
@@ -147,6 +181,8 @@ def projections(module: nn.Module) -> list[nn.Module]:
 def refusal(module: nn.Module, match: Match) -> str | None:
     """Why a module of a known family cannot be fused, if it cannot."""
     cls, (family, description) = type(module), match
+    if too_old := _outdated_transformers():
+        return too_old
     if cls.__module__.startswith("torch.distributed.fsdp"):
         return "it is sharded already: call fuse before fully_shard"
     if cls.__module__ != family.module:

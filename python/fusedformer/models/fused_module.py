@@ -5,18 +5,20 @@ DataParallel replicas use their own weights, `del model` frees memory at once, a
 gradient checkpointing wraps the new forward as it did the old one.
 """
 
+import copyreg
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any, ClassVar
 
 from torch import nn
 
 from fusedformer.models.families import BY_MODULE
 from fusedformer.models.family import Family
+from fusedformer.nn.provenance import foreign_code_behind
+from fusedformer.ops.tracing import constant_when_compiling
 
 Call = dict[str, Any]
-
-_classes: dict[tuple[type, type], type] = {}
 
 
 class FusedModule(nn.Module):
@@ -24,19 +26,27 @@ class FusedModule(nn.Module):
 
     _mixin: ClassVar[type]
     original: ClassVar[type]
-    _positional: ClassVar[tuple[str, ...]]
     # Where the original class belongs to a family.
     family: ClassVar[Family]
     _description: Any
-    # A method that users call. Trainer, `generate` and others choose arguments by its signature.
-    _public_method: ClassVar[str | None] = None
+    # The original's methods that the mixin replaces or wraps.
+    _methods: ClassVar[tuple[str, ...]] = ("forward",)
 
     @classmethod
     def apply_to(cls, module: nn.Module) -> None:
         module.__class__ = _mixed(cls, type(module))
 
+    def replaced_code(self, entries: tuple[str, ...] = ("forward",)) -> str | None:
+        """Says what is not the library's own in the original's code, if anything."""
+        foreign = foreign_code_behind(self, self.original, entries)
+        return foreign and f"{foreign} is replaced"
+
+    @property
+    def _positional(self) -> tuple[str, ...]:
+        return _positional_names(self.original)
+
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """The arguments of a call of `forward`."""
+        """The arguments of a call of `forward`, which must be the library's own."""
         call = dict(zip(self._positional, args, strict=False), **kwargs)
         if len(call) != len(args) + len(kwargs):
             raise TypeError(f"{type(self).__name__}.forward got too many or repeated arguments")
@@ -47,32 +57,63 @@ class FusedModule(nn.Module):
         return _blank, (self._mixin, self.original), self.__getstate__()
 
 
-def _mixed(mixin: type[FusedModule], original: Any) -> type:
-    if (mixin, original) not in _classes:
-        parameters = list(inspect.signature(original.forward).parameters.values())[1:]
-        attributes = {
-            "_mixin": mixin,
-            "original": original,
-            "_positional": tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
-            # The same names, by which checkpoints, device maps and FSDP policies know a class.
-            "__module__": original.__module__,
-            "__doc__": original.__doc__,
-        }
-        if (family := BY_MODULE.get(original.__module__)) is not None:
-            attributes |= {"family": family, "_description": family.classes.get(original.__name__)}
-        if (name := mixin._public_method) is not None:
-            attributes[name] = _disguised(getattr(mixin, name), getattr(original, name))
-        _classes[mixin, original] = type(original.__name__, (mixin, original), attributes)
-    return _classes[mixin, original]
+@constant_when_compiling
+def _positional_names(cls: Any) -> tuple[str, ...]:
+    return _read_positional_names(cls.forward)
 
 
-def _disguised(method: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+@cache
+def _read_positional_names(method: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+
+
+def _mixed(mixin: Any, original: Any) -> type:
+    methods = tuple((x, getattr(original, x)) for x in mixin._methods if hasattr(original, x))
+    return _mixed_for(mixin, original, methods)
+
+
+@cache
+def _mixed_for(mixin: Any, original: Any, methods: tuple[tuple[str, Any], ...]) -> type:
+    attributes = {
+        "_mixin": mixin,
+        "original": original,
+        # The same names, by which checkpoints, device maps and FSDP policies know a class.
+        "__module__": original.__module__,
+        "__doc__": original.__doc__,
+        **{name: _entry_point(mixin, name, method) for name, method in methods},
+    }
+    if (family := BY_MODULE.get(original.__module__)) is not None:
+        attributes |= {"family": family, "_description": family.classes.get(original.__name__)}
+    metaclass: Any = type(original)
+    return _picklable(metaclass)(original.__name__, (mixin, original), attributes)
+
+
+def _entry_point(mixin: type, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    """The mixin's method with the original's signature, by which Trainer and `generate` choose
+    their arguments."""
+    fused = getattr(mixin, name)
+
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper, such as accelerate's, may still hold this method after `unfuse`.
+        method = fused if isinstance(self, mixin) else getattr(type(self), name)
         return method(self, *args, **kwargs)
 
     vars(call)["__signature__"] = inspect.signature(original)
-    call.__name__, call.__doc__ = original.__name__, original.__doc__
+    call.__name__, call.__doc__ = name, original.__doc__
     return call
+
+
+@cache
+def _picklable(metaclass: type) -> type:
+    """A metaclass for mixed classes. Pickle would look them up by name, and find the original."""
+    derived = type(f"Fused{metaclass.__name__.title()}", (metaclass,), {})
+    copyreg.pickle(derived, _reduce_class)
+    return derived
+
+
+def _reduce_class(cls: Any) -> Any:
+    return (_mixed, (cls._mixin, cls.original)) if "original" in vars(cls) else cls.__qualname__
 
 
 def _blank(mixin: type[FusedModule], original: type, *_: str) -> Any:

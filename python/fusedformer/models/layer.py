@@ -1,6 +1,7 @@
 """The fused forward of a Hugging Face layer, for every family."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +53,9 @@ class Plan:
     pooled_layer: Any = None
     # Each layer's parts, if the stack has found that all of them take packed tokens.
     checked: dict[nn.Module, Sublayers] = field(default_factory=dict)
-    returns_weights: bool = False
+    runs_own_code: bool = False
+    # A mode saw the call, so every part of the layer ran its own code too.
+    is_watched: bool = False
 
 
 _NO_PLAN = Plan()
@@ -72,17 +75,16 @@ def requests(config: Any, call: Call, output: str) -> bool:
 
 class FusedLayer(FusedModule):
     _description: Layer
+    _methods = ("forward", "feed_forward_chunk")
 
     def forward(self, *args: Any, fusedformer_plan: Plan | None = None, **kwargs: Any) -> Any:
-        plan, call = fusedformer_plan or _NO_PLAN, self._by_name(args, kwargs)
-        found = plan.checked[self] if plan.checked else self.sublayers(call)
-        if found.obstacle is not None or plan.returns_weights:
-            out = super().forward(*args, **kwargs)
-            if plan.dropped is None:
-                return out
-            if isinstance(out, tuple):
-                return out[0].masked_fill(plan.dropped, 0), *out[1:]
-            return out.masked_fill(plan.dropped, 0)
+        plan = fusedformer_plan or _NO_PLAN
+        if plan.runs_own_code or (not plan.checked and self.replaced_code()):
+            return self._run_own_code(plan, args, kwargs)
+        call = self._by_name(args, kwargs)
+        found = plan.checked[self] if plan.checked else self._read(call)
+        if found.obstacle is not None:
+            return self._run_own_code(plan, args, kwargs)
 
         x, packing, pools = call["hidden_states"], plan.packing, self is plan.pooled_layer
         if plan.stays_packed:
@@ -100,14 +102,30 @@ class FusedLayer(FusedModule):
         others = self._description.also_returns
         return x if others is None else (x, *(call.get(name) for name in others))
 
+    def _run_own_code(self, plan: Plan, args: tuple[Any, ...], kwargs: Call) -> Any:
+        if plan.is_watched:
+            with torch.overrides.BaseTorchFunctionMode():
+                out = super().forward(*args, **kwargs)
+        else:
+            out = super().forward(*args, **kwargs)
+        if plan.dropped is None:
+            return out
+        if isinstance(out, tuple):
+            return out[0].masked_fill(plan.dropped, 0), *out[1:]
+        return out.masked_fill(plan.dropped, 0)
+
     def feed_forward_chunk(self, x: Tensor) -> Tensor:
         """BERT's own forward calls this, so a layer that is left to it is still half fused."""
         parts, obstacle = self._description.feed_forward.read(self, self.family.module)
-        if obstacle is not None:
+        if obstacle is not None or self.replaced_code(("feed_forward_chunk",)):
             return super().feed_forward_chunk(x)  # type: ignore[misc]
         return blocks.add_norm(self._feed_forward(x, parts), x, parts["dropout"], parts["norm"])
 
     def sublayers(self, call: Call) -> Sublayers:
+        found = self._read(call)
+        return found._replace(obstacle=code) if (code := self.replaced_code()) else found
+
+    def _read(self, call: Call) -> Sublayers:
         description, source = self._description, self.family.module
         own, obstacle = description.attention.read(self, source)
         feed_forward, other = description.feed_forward.read(self, source)
@@ -118,6 +136,9 @@ class FusedLayer(FusedModule):
         if call.get("position_bias") is not None and "position_bias" not in self._positional:
             obstacle = "position_bias is given"
         obstacle = obstacle or _attention_obstacle(own, call, cross is not None)
+        if feed_forward.get("chunk_size") and obstacle is None:
+            parts = (x for x in feed_forward.values() if callable(x))
+            obstacle = None if all(map(is_tokenwise, parts)) else "its feed-forward is chunked"
         return Sublayers(own, cross, feed_forward, obstacle)
 
     def _run(
@@ -154,7 +175,9 @@ class FusedLayer(FusedModule):
             return attention.attend_packed(x, keys, own, varlen, table)
 
         cross, last = found.cross_attention, found.feed_forward
-        steps = [self._step(attend, own), self._step(lambda x: self._feed_forward(x, last), last)]
+        samples = len(x) if packing is None else packing.padded_shape[0]
+        feed_forward = partial(self._feed_forward_in_chunks, parts=last, samples=samples)
+        steps = [self._step(attend, own), self._step(feed_forward, last)]
         if cross is not None:
             steps.insert(1, self._step(lambda x: padded.to_memory(x, cross), cross))
         if description.clamps_sublayers and x.dtype == torch.float16:
@@ -169,6 +192,7 @@ class FusedLayer(FusedModule):
         own, last = found.attention, found.feed_forward
         if (
             "bias_table" in own
+            or (last.get("chunk_size") and not x.is_cpu)  # a CPU's kernel has its own tiles
             or attention.cache_of(call) is not None
             or attention.dropout_rate(own)
         ):
@@ -206,6 +230,14 @@ class FusedLayer(FusedModule):
 
     def _step(self, function: Any, parts: Parts) -> blocks.Sublayer:
         return function, self._dropout(parts.get("dropout")), parts["norm"]
+
+    def _feed_forward_in_chunks(self, x: Tensor, parts: Parts, samples: int) -> Tensor:
+        """`chunk_size_feed_forward` limits how many tokens' hidden values exist at a time."""
+        tokens = (parts.get("chunk_size") or 0) * samples
+        if tokens <= 0:
+            return self._feed_forward(x, parts)
+        chunks = x.reshape(1, -1, x.shape[-1]).split(tokens, 1)
+        return torch.cat([self._feed_forward(chunk, parts) for chunk in chunks], 1).view(x.shape)
 
     def _feed_forward(self, x: Tensor, parts: Parts) -> Tensor:
         dropout = self._dropout(parts.get("hidden_dropout"))

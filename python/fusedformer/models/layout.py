@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from fusedformer.nn.inspection import has_global_hooks, is_stock
+from fusedformer.nn.inspection import global_observer, is_stock
+from fusedformer.nn.provenance import foreign_code
 
 Parts = dict[str, Any]
 
@@ -36,10 +37,12 @@ class Layout:
         the Python module `source`, cannot be bypassed, if they cannot."""
         found = self._walk(module)
         parts = {name: found[index] for name, index in self._parts}
-        if has_global_hooks():
-            return parts, "a global module hook is registered"
+        if observer := global_observer():
+            return parts, f"{observer} is active"
         for path, index, names in self._containers:
             if not is_stock(found[index], source, names):
+                if type(found[index]).__name__ in names and (code := foreign_code(found[index])):
+                    return parts, f"{code} is replaced"
                 return parts, f"{path} has a hook, or is not a plain {' or '.join(names)}"
         return parts, None
 

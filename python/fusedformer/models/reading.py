@@ -1,9 +1,11 @@
-"""A caller's word to a stack about how much of its output will be read.
+"""Telling a stack how much of its output will be read.
 
-It is kept per thread and lasts for one call, so that other users of the same stack still get every
-position. It cannot travel as a keyword, which several models and wrappers drop.
+A keyword cannot carry this, because several models and wrappers drop it. So it is kept per thread
+for the length of the reader's call, and holds only for uses of the stack that the libraries' own
+code makes. A hook or a logits processor that runs the stack meanwhile gets every position.
 """
 
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -12,6 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fusedformer.nn.provenance import is_library
+
 
 class Reading(Enum):
     FIRST = auto()  # each sample's first position, even if it is padding
@@ -19,26 +23,31 @@ class Reading(Enum):
     REAL = auto()  # the tokens that the mask shows
 
 
-_word: ContextVar[tuple[nn.Module, Reading, bool] | None] = ContextVar("reading", default=None)
+_current: ContextVar[tuple[nn.Module | None, Reading | None]] = ContextVar(
+    "reading", default=(None, None)
+)
 
 
-def call_reading(
-    stack: nn.Module | None, reading: Reading, call: Callable[[], Any], once: bool = True
-) -> Any:
-    """`call()`, which reads only so much from `stack`: in its first use, or else in all of them."""
-    if stack is None or torch.compiler.is_compiling():
+def call_reading(stack: nn.Module | None, reading: Reading, call: Callable[[], Any]) -> Any:
+    """`call()`, which reads only so much from `stack`."""
+    if torch.compiler.is_compiling():
         return call()
-    token = _word.set((stack, reading, once))
+    token = _current.set((stack, reading))
     try:
         return call()
     finally:
-        _word.reset(token)
+        _current.reset(token)
 
 
-def take_reading(stack: nn.Module) -> Reading | None:
-    word = None if torch.compiler.is_compiling() else _word.get()
-    if word is None or word[0] is not stack:
+def reading_of(stack: nn.Module) -> Reading | None:
+    if torch.compiler.is_compiling():
         return None
-    if word[2]:
-        _word.set(None)
-    return word[1]
+    read, reading = _current.get()
+    if read is not stack:
+        return None
+    frame: Any = sys._getframe()
+    while frame is not None and is_library(frame.f_globals.get("__name__", "")):
+        if frame.f_code is call_reading.__code__:
+            return reading
+        frame = frame.f_back
+    return None

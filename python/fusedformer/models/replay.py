@@ -14,8 +14,9 @@ from fusedformer.models.fused_module import Call
 from fusedformer.models.layer import Plan, Sublayers
 from fusedformer.models.snapshot import Snapshot
 from fusedformer.models.stack import FusedStack
-from fusedformer.nn.inspection import has_global_hooks, has_kernel, is_plain, output_collector
+from fusedformer.nn.inspection import global_observer, has_kernel, is_plain, output_collector
 from fusedformer.nn.packing import Packing, can_pack
+from fusedformer.ops import tracing
 
 # Packed layers read none of these.
 _UNREAD = ("hidden_states", "attention_mask", "position_ids")
@@ -28,8 +29,7 @@ def can_replay(x: Tensor) -> bool:
         and graphs.Recorder.serves(x.device)
         and not torch.is_grad_enabled()
         and not torch._C._is_any_autocast_enabled()
-        and not torch._C._len_torch_dispatch_stack()
-        and torch.autograd.forward_ad._current_level < 0
+        and tracing.active() is None
     )
 
 
@@ -54,7 +54,7 @@ class Replayer:
     def inspect(self, encoder: FusedStack, call: Call) -> Inspection | None:
         """None if this call cannot be replayed."""
         others = [(name, value) for name, value in call.items() if name not in _UNREAD]
-        if has_global_hooks() or not all(x is None or type(x) is bool for _, x in others):
+        if global_observer() or not all(x is None or type(x) is bool for _, x in others):
             return None
         settings = backends.forced, backends.uses_hopper, torch.backends.cuda.matmul.fp32_precision
         options = *others, *settings, *(output_collector().get() or ())

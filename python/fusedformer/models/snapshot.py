@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fusedformer.nn.provenance import foreign_code
+
 _TABLES = (
     "_parameters",
     "_modules",
@@ -17,8 +19,8 @@ _TABLES = (
 
 
 class Snapshot:
-    """Classes, attributes, children, hooks and configurations, by identity. It does not keep the
-    root alive. Every loop here runs in C."""
+    """Classes and their code, attributes, children, hooks and configurations, by identity. It does
+    not keep the root alive."""
 
     def __init__(self, root: nn.Module) -> None:
         modules = list(root.modules())
@@ -34,6 +36,10 @@ class Snapshot:
         self._values = list(chain.from_iterable(self._views))
         self._children = modules[1:]
         self._classes = list(map(type, self._children))
+        self._one_of_each_class = list(
+            dict(zip(self._classes, self._children, strict=True)).values()
+        )
+        self._foreign = list(map(foreign_code, self._one_of_each_class))
         self._weights = list(root.parameters())
 
     def holds(self) -> bool:
@@ -41,6 +47,7 @@ class Snapshot:
             list(map(len, self._tables)) == self._sizes
             and all(map(is_, chain.from_iterable(self._views), self._values))
             and list(map(type, self._children)) == self._classes
+            and list(map(foreign_code, self._one_of_each_class)) == self._foreign
         )
 
     def places(self) -> list[Any]:

@@ -1,16 +1,20 @@
 """Skipping padding around a Hugging Face model's own loop over its layers."""
 
+import inspect
 from typing import Any
 
+import torch
 from torch import nn
 
 from fusedformer.models.attention import is_decoder
 from fusedformer.models.base_model import token_mask
 from fusedformer.models.fused_module import Call, FusedModule
 from fusedformer.models.layer import FusedLayer, Plan, Sublayers, requests
-from fusedformer.models.reading import Reading, take_reading
+from fusedformer.models.reading import Reading, reading_of
 from fusedformer.nn.inspection import is_observed, is_tokenwise
 from fusedformer.nn.packing import Packing, can_pack, read_if
+from fusedformer.nn.provenance import foreign_code
+from fusedformer.ops import tracing
 
 
 class FusedStack(FusedModule):
@@ -18,16 +22,16 @@ class FusedStack(FusedModule):
 
     config: Any
     skip_padding: bool | None = None
-    _public_method = "forward"
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        reading = take_reading(self)
-        if self.skip_padding is False:
-            reading = None
+        if self.replaced_code():
+            return super().forward(*args, **kwargs)
+        reading = None if self.skip_padding is False else reading_of(self)
         call = self._by_name(args, kwargs)
-        # GPT-2 keeps this from its layers, which must know it also when a checkpoint is recomputed.
-        if call.get("output_attentions"):
-            call |= self._keywords(Plan(returns_weights=True))
+        # Layers must know these also when a checkpoint is recomputed, outside the caller's mode.
+        # GPT-2 does not even tell them that their attention weights are wanted.
+        if (is_watched := _is_watched_in_training(self)) or call.get("output_attentions"):
+            call |= self._keywords(Plan(runs_own_code=True, is_watched=is_watched))
         if reading is None and not self.skip_padding:
             return self._keep_padding(call)
         return self._skip(call, reading)
@@ -43,7 +47,7 @@ class FusedStack(FusedModule):
         if not layers or (mask is None and reading is not Reading.FIRST):
             return self._run(call)
         checked, obstacle = self.check_layers(call)
-        plan = call.get("fusedformer_plan") or Plan()
+        plan = plan_for(call)
         if obstacle is None:
             plan.checked = checked
             plan.pooled_layer = pooled_layer(layers) if reading is Reading.FIRST else None
@@ -82,6 +86,8 @@ class FusedStack(FusedModule):
     def check_layers(self, call: Call) -> tuple[dict[nn.Module, Sublayers], str | None]:
         """Each layer's parts, and why something could see that padding is skipped, if it could."""
         checked: dict[nn.Module, Sublayers] = {}
+        if replaced := self.replaced_code():
+            return checked, replaced
         if requests(vars(self).get("config"), call, "hidden_states"):
             return checked, "hidden states are returned"
         parts = self._description.layout.find(self)
@@ -90,7 +96,7 @@ class FusedStack(FusedModule):
             if found is None or found.obstacle is not None:
                 return checked, f"layer {index} is not fully fused"
             if is_observed(layer) or not found.take_packed_tokens():
-                return checked, f"layer {index} has a hook or an unknown module"
+                return checked, f"layer {index} has a hook, a patch or an unknown module"
             checked[layer] = found
         for name, part in parts.items():
             if not is_tokenwise(part):
@@ -102,11 +108,28 @@ class FusedStack(FusedModule):
 
     def _keywords(self, plan: Plan) -> dict[str, Any]:
         """Only fused layers know the keyword."""
-        is_known = all(isinstance(layer, FusedLayer) for layer in self._layers())
+        is_known = plan.checked or all(map(_takes_plan, self._layers()))
         return {"fusedformer_plan": plan} if is_known else {}
 
     def _layers(self) -> list[Any]:
         return list(self._description.layout.find(self)["layers"])
+
+
+def plan_for(call: Call) -> Plan:
+    return call.get("fusedformer_plan") or Plan()
+
+
+def _takes_plan(layer: nn.Module) -> bool:
+    if not isinstance(layer, FusedLayer) or foreign_code(layer) is None:
+        return isinstance(layer, FusedLayer)
+    # What a user has put in front of our forward may take no further keyword.
+    parameters = inspect.signature(layer.forward, follow_wrapped=False).parameters.values()
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def _is_watched_in_training(stack: nn.Module) -> bool:
+    active = tracing.active() if stack.training else None
+    return not (active is None or active.observer is None or torch.compiler.is_compiling())
 
 
 def pooled_layer(layers: list[Any]) -> Any:

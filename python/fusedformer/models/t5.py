@@ -51,7 +51,9 @@ T5 = Family(
             finite_mask=True,
         ),
         "T5Stack": Stack(Layout({}, layers="block", norm="final_layer_norm", dropout="dropout")),
-        "T5ForConditionalGeneration": Generator(Layout({"decoder": "T5Stack"}, stack="encoder")),
+        "T5ForConditionalGeneration": Generator(
+            Layout({"decoder": "T5Stack"}, stack="encoder", decoder="decoder")
+        ),
     },
     projections={"T5ForConditionalGeneration": ("lm_head",)},
     bases={"T5EncoderModel": Layout({}, stack="encoder")},

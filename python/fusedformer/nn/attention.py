@@ -5,22 +5,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.nn.blocks import attend
+from fusedformer.nn.drop_in import DropIn, instead_of
 from fusedformer.nn.packing import Packing
 from fusedformer.ops.arguments import ArgumentError, invalid
-from fusedformer.ops.attention import attention
+from fusedformer.ops.attention import attend_in_any_layout
 from fusedformer.ops.linear import linear
 from fusedformer.ops.softmax import softmax
 
 _NAME = "MultiheadAttention"
 
 
-class MultiheadAttention(nn.MultiheadAttention):
+class MultiheadAttention(DropIn, nn.MultiheadAttention):
     """A drop-in for `torch.nn.MultiheadAttention`.
 
     A query with every key masked gives zeros before the output projection, where torch's gives NaN.
     Pass `need_weights=False` for the kernel that never stores the scores.
     """
 
+    stock = nn.MultiheadAttention
+
+    @instead_of(stock)
     def forward(
         self,
         query: Tensor,
@@ -32,17 +36,6 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        if query.is_nested:
-            return super().forward(
-                query,
-                key,
-                value,
-                key_padding_mask,
-                need_weights,
-                attn_mask,
-                average_attn_weights,
-                is_causal,
-            )
         batched = query.dim() == 3
         q, k, v = self._project(query, key, value)
         samples, _, queries, _ = q.shape
@@ -63,7 +56,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             weights = weights.mean(1) if average_attn_weights else weights
             weights = weights if batched else weights[0]
         else:
-            out = attention(q, k, v, mask, dropout_p, is_causal)
+            out = attend_in_any_layout(q, k, v, mask, dropout_p, is_causal)
         out = out.transpose(1, 2) if self.batch_first else out.permute(2, 0, 1, 3)
         return self._project_out(out.reshape(query.shape)), weights
 

@@ -1,11 +1,14 @@
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fusedformer.nn.blocks import project
-from fusedformer.nn.inspection import is_plain
+from fusedformer.nn.drop_in import leaf_for_fx
+from fusedformer.nn.inspection import global_observer, is_plain
 from fusedformer.ops.arguments import activation_code
 from fusedformer.ops.feed_forward import feed_forward
 from fusedformer.reference.activation import ACTIVATIONS
+
+fx.wrap("feed_forward")
 
 
 class FeedForward(nn.Module):
@@ -33,7 +36,24 @@ class FeedForward(nn.Module):
         self.linear2 = nn.Linear(hidden, d_model, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return self._by_modules(x, self._activate(self.linear1(x)))
+        return self._fused(x)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        self._activate = ACTIVATIONS[self.activation]
+        return self
+
+    def _by_modules(self, x: Tensor, hidden: Tensor) -> Tensor:
+        if self.up is not None:
+            hidden = hidden * self.up(x)
+        return self.linear2(self.dropout(hidden))
+
+    @leaf_for_fx
+    def _fused(self, x: Tensor) -> Tensor:
         expand, up, dropout, contract = self.linear1, self.up, self.dropout, self.linear2
+        if global_observer():
+            return self._by_modules(x, ACTIVATIONS[self.activation](expand(x)))
         if is_plain(dropout, nn.Dropout) and all(
             part is None or is_plain(part, nn.Linear) for part in (expand, up, contract)
         ):

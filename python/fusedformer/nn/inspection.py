@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -9,16 +11,20 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules import module as module_globals
 
+from fusedformer.nn.provenance import foreign_code, is_library_function
+from fusedformer.ops import tracing
+
 # transformers leaves these hooks on every layer after one call that asks for hidden states. They
 # are idle in other calls.
 _IDLE_HOOKS = ("transformers.utils.output_capturing",)
 # FSDP's hooks gather weights. They must run, but do not look at the activations.
 _BLIND_HOOKS = (*_IDLE_HOOKS, "torch.distributed.fsdp")
+_ORDINARY_WEIGHTS = (*tracing.PLAIN_TENSORS, *tracing.TRACED_TENSORS)
 
 
 def _is_hooked(module: nn.Module, harmless: tuple[str, ...]) -> bool:
     state = module.__dict__
-    if "forward" in state or state["_backward_hooks"] or state["_backward_pre_hooks"]:
+    if state["_backward_hooks"] or state["_backward_pre_hooks"]:
         return True
     if not (state["_forward_hooks"] or state["_forward_pre_hooks"]):
         return False
@@ -31,24 +37,38 @@ def output_collector() -> Any:
     return getattr(sys.modules.get(_IDLE_HOOKS[0]), "_active_collector", None)
 
 
-def has_global_hooks() -> bool:
-    return bool(
+def global_observer() -> str | None:
+    """Names what watches every module or every torch call, and so needs the model's own code."""
+    if (
         module_globals._global_forward_hooks
         or module_globals._global_forward_pre_hooks
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks
-    )
+    ):
+        return "a global module hook"
+    active = tracing.active()
+    return None if active is None else active.observer
 
 
 def is_plain(module: Any, cls: type) -> bool:
     """Whether `module` is exactly a `cls`, and nothing depends on its being called."""
     is_exact = type(module) is cls
-    return is_exact and not _is_hooked(module, _IDLE_HOOKS)
+    return is_exact and not _is_hooked(module, _IDLE_HOOKS) and foreign_code(module) is None
 
 
 def is_observed(module: nn.Module) -> bool:
-    """Whether a hook can see what goes in and out of `module`."""
-    return _is_hooked(module, _BLIND_HOOKS)
+    """Whether a hook, or code that we do not know, can see what goes in and out of `module`."""
+    return _is_hooked(module, _BLIND_HOOKS) or foreign_code(module) is not None
+
+
+def has_own_tensors(module: nn.Module) -> bool:
+    """Whether its weights are of a subclass, which decides for itself what a product is."""
+    for weight in module._parameters.values():
+        cls = type(weight)
+        # FSDP's shards become plain tensors before the module runs.
+        if weight is not None and cls not in _ORDINARY_WEIGHTS and cls.__name__ != "DTensor":
+            return True
+    return False
 
 
 def is_stock(module: Any, source: str, names: Sequence[str]) -> bool:
@@ -69,26 +89,38 @@ def is_rms_norm(module: Any) -> bool:
 def has_kernel(module: Any) -> bool:
     """Whether `module` is a plain one of the kinds that the fused blocks know."""
     if type(module) in (nn.Linear, nn.LayerNorm, nn.Dropout, nn.Embedding):
-        return not _is_hooked(module, _IDLE_HOOKS)
-    return is_transposed_linear(module) or is_rms_norm(module) or bool(activation_name(module))
+        return is_plain(module, type(module)) and not has_own_tensors(module)
+    if is_transposed_linear(module) or is_rms_norm(module):
+        return not has_own_tensors(module)
+    return bool(activation_name(module))
 
 
 def is_tokenwise(module: Any) -> bool:
     """Whether `module` is known to treat every token alike, so that it may be given packed ones."""
     if type(module) in (nn.Linear, nn.LayerNorm, nn.Dropout, nn.Identity):
-        return not is_observed(module)
+        return not (is_observed(module) or has_own_tensors(module))
     if type(module).__module__ == "peft.tuners.lora.layer":
-        return not any(is_observed(part) for part in module.modules())
+        return _is_tokenwise_lora(module)
     return has_kernel(module)
 
 
+def _is_tokenwise_lora(module: Any) -> bool:
+    """Other variants than DoRA look at positions, or at the whole batch."""
+    if type(module).__name__ != "Linear" or is_observed(module):
+        return False
+    tables = module.lora_A, module.lora_B, module.lora_dropout
+    return (
+        all(type(x).__name__ == "DoraLinearVariant" for x in module.lora_variant.values())
+        and is_tokenwise(module.base_layer)
+        and all(is_tokenwise(part) for table in tables for part in table.values())
+        and not any(map(is_observed, module.lora_magnitude_vector.values()))
+    )
+
+
 _FUNCTIONS: dict[Callable[..., Any], str] = {
-    F.relu: "relu",
-    torch.relu: "relu",
-    F.gelu: "gelu",
-    F.silu: "silu",
-    torch.tanh: "tanh",
-    torch.sigmoid: "sigmoid",
+    function: function.__name__
+    for function in (F.relu, torch.relu, F.gelu, F.silu, torch.tanh, torch.sigmoid)
+    if is_library_function(function)
 }
 _MODULES = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
 _TRANSFORMERS_MODULES = {
@@ -110,5 +142,16 @@ def activation_name(activation: Any) -> str | None:
     if cls is nn.GELU:
         return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
     if cls.__module__ == "transformers.activations":
-        return _TRANSFORMERS_MODULES.get(cls.__name__)
+        name = _TRANSFORMERS_MODULES.get(cls.__name__)
+        return name if "act" not in activation.__dict__ or _holds(activation, name) else None
     return _MODULES.get(cls)
+
+
+def _holds(activation: Any, name: str | None) -> bool:
+    """transformers' GELUs call the function in their attribute `act`."""
+    act = activation.act
+    if isinstance(act, MethodType):
+        return act.__self__ is activation and is_library_function(act.__func__)
+    if isinstance(act, partial) and act.keywords == {"approximate": "tanh"}:
+        return name == "gelu_tanh" and activation_name(act.func) == "gelu"
+    return activation_name(act) == name

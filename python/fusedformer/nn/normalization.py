@@ -1,16 +1,21 @@
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
 
+from fusedformer.nn.drop_in import DropIn, instead_of, leaf_for_fx
 from fusedformer.ops.add_norm import add_layer_norm
 from fusedformer.ops.arguments import invalid
 
+fx.wrap("add_layer_norm")
 
-class LayerNorm(nn.LayerNorm):
+
+class LayerNorm(DropIn, nn.LayerNorm):
     """A drop-in for `torch.nn.LayerNorm`."""
 
+    stock = nn.LayerNorm
+
+    @instead_of(stock)
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_nested:
-            return super().forward(input)
         shape, weight, bias = self.normalized_shape, self.weight, self.bias
         if input.shape[-len(shape) :] != shape:
             raise invalid("LayerNorm", "input", f"end in the shape {shape}", input)
@@ -39,9 +44,18 @@ class AddLayerNorm(nn.LayerNorm):
         self.dropout = dropout
 
     def forward(
-        self, input: Tensor, residual: Tensor | None = None, *, return_sum: bool = False
+        self, input: Tensor, residual: Tensor | None = None, return_sum: bool = False
     ) -> Tensor:
         """With `return_sum`, returns the result and the sum."""
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            assert not return_sum, "TorchScript cannot return the sum"
+            x = F.dropout(input, self.dropout, self.training)
+            x = x if residual is None else x + residual
+            return F.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+        return self._fused(input, residual, return_sum)
+
+    @leaf_for_fx
+    def _fused(self, input: Tensor, residual: Tensor | None, return_sum: bool) -> Tensor:
         dropout_p = self.dropout if self.training else 0.0
         return add_layer_norm(
             input,

@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedformer.ops import tracing
+
 
 def can_pack(x: Tensor) -> bool:
     """Packing makes shapes depend on a mask's values, which no captured graph can follow."""
+    active = tracing.active()
     return not (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        (active is not None and active.hides_values)
         or type(x) is not Tensor
         or x.is_meta
         or x.numel() == 0

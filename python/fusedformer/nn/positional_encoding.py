@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor, nn
 
+from fusedformer.nn.drop_in import leaf_for_fx
 from fusedformer.ops.arguments import invalid
 
 
@@ -38,20 +39,32 @@ class PositionalEncoding(nn.Module):
 
     def forward(self, x: Tensor, offset: int = 0) -> Tensor:
         """`offset` is the first token's position, for decoding a few tokens at a time."""
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return self._add(x, offset)
+        return self._check_and_add(x, offset)
+
+    @leaf_for_fx
+    def _check_and_add(self, x: Tensor, offset: int) -> Tensor:
         name = "PositionalEncoding"
         if x.dim() not in (2, 3) or x.shape[-1] != self.d_model:
             raise invalid(name, "x", f"have 2 or 3 dimensions and width {self.d_model}", x)
         if offset < 0:
             raise invalid(name, "offset", "not be negative", offset)
-        sequence_first = x.dim() == 3 and not self.batch_first
-        end = offset + x.shape[0 if sequence_first else -2]
-        if self.weight is None:
-            vectors = self._sinusoids(offset, end, x.device).to(x.dtype)
-        elif end <= len(self.weight):
-            vectors = self.weight[offset:end]
-        else:
+        end = offset + x.shape[self._token_axis(x)]
+        if self.weight is not None and end > len(self.weight):
             raise invalid(name, "offset + length", f"be at most max_len, {len(self.weight)}", end)
-        return self.dropout(x + (vectors[:, None] if sequence_first else vectors))
+        return self._add(x, offset)
+
+    def _token_axis(self, x: Tensor) -> int:
+        return -3 if x.dim() == 3 and not self.batch_first else -2
+
+    def _add(self, x: Tensor, offset: int) -> Tensor:
+        axis = self._token_axis(x)
+        if self.weight is None:
+            vectors = self._sinusoids(offset, offset + x.shape[axis], x.device).to(x.dtype)
+        else:
+            vectors = self.weight.narrow(0, offset, x.shape[axis])
+        return self.dropout(x + (vectors[:, None] if axis == -3 else vectors))
 
     def _sinusoids(self, begin: int, end: int, device: torch.device) -> Tensor:
         # Computed at each call: a stored table would be rounded by .half() and lost by .to_empty().

@@ -8,9 +8,12 @@ from torch import Tensor, nn
 
 from fusedformer.nn import blocks
 from fusedformer.nn.attention import MultiheadAttention
-from fusedformer.nn.inspection import has_global_hooks
+from fusedformer.nn.drop_in import DropIn, instead_of
 from fusedformer.nn.packing import Packing, can_pack, read_if
 from fusedformer.nn.transformer_layers import TransformerDecoderLayer, TransformerEncoderLayer
+
+# Added to a score, this leaves a weight of exactly zero.
+_HIDES_A_KEY = -1e4
 
 
 def _adopt(module: nn.Module) -> None:
@@ -24,13 +27,14 @@ def _finish(x: Tensor, norm: nn.Module | None) -> Tensor:
     return x if norm is None else blocks.add_norm(x, None, None, norm)
 
 
-class TransformerEncoder(nn.TransformerEncoder):
+class TransformerEncoder(DropIn, nn.TransformerEncoder):
     """A drop-in for `torch.nn.TransformerEncoder`.
 
     Where torch's inference fast path would skip padding and leave zeros there, so does this. Set
     `skip_padding` to True or False to do so always or never.
     """
 
+    stock = nn.TransformerEncoder
     skip_padding: bool | None = None
 
     @wraps(nn.TransformerEncoder.__init__)  # type: ignore[misc]
@@ -38,6 +42,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         super().__init__(*args, **kwargs)
         _adopt(self.layers)
 
+    @instead_of(stock)
     def forward(
         self,
         src: Tensor,
@@ -46,31 +51,39 @@ class TransformerEncoder(nn.TransformerEncoder):
         is_causal: bool | None = None,
     ) -> Tensor:
         layers, padding = self.layers, src_key_padding_mask
-        if (
-            src.is_nested
-            or has_global_hooks()
-            or not all(isinstance(x, TransformerEncoderLayer) for x in layers)
+        if not all(
+            isinstance(x, TransformerEncoderLayer)
+            and (self.skip_padding is not None or x.is_unobserved())
+            for x in layers
         ):
             return super().forward(src, mask, padding, is_causal)
         x, dropped = src, None
         if padding is not None and self._may_skip(src, mask, padding):
-            dropped = padding if padding.dtype == torch.bool else padding == -torch.inf
-            real = read_if(~dropped, (dropped | (padding == 0)).all()) if can_pack(src) else None
+            dropped, is_pure = self._read_padding(padding)
+            real = read_if(~dropped, is_pure) if can_pack(src) else None
             if not self.skip_padding and (real is None or (real[:, 1:] > real[:, :-1]).any()):
                 dropped = None  # torch skips only padding that is on the right
-            elif (
-                real is not None
-                and mask is None
-                and not is_causal
-                and all(layer.takes_packed_tokens() for layer in layers)
-            ):
-                return _finish(self._run_packed(src, Packing(real, src.device)), self.norm)
+            elif real is not None:
+                if mask is None and not is_causal and all(x.takes_packed_tokens() for x in layers):
+                    return _finish(self._run_packed(src, Packing(real, src.device)), self.norm)
+                padding = dropped
         for layer in layers:
             # The kernel skips masked tiles by itself, so a causal mask need not be detected.
             x = layer(x, src_mask=mask, is_causal=bool(is_causal), src_key_padding_mask=padding)
         if dropped is not None:
             x = x.masked_fill(self._swap_if_sequence_first(dropped[..., None]), 0)
         return _finish(x, self.norm)
+
+    def _read_padding(self, padding: Tensor) -> tuple[Tensor, Tensor]:
+        """Which tokens are padding, and whether the mask says nothing else."""
+        if padding.dtype == torch.bool:
+            return padding, padding.new_ones(())
+        dropped, is_zero = padding <= _HIDES_A_KEY, padding == 0
+        if self.skip_padding or padding.numel() == 0:
+            return dropped, (dropped | is_zero).all()
+        # To torch's fast path any value but zero is padding. A mask of several is taken for a bias.
+        has_one_value = ((padding == padding.min()) | (padding == padding.max())).all()
+        return ~is_zero, (dropped | is_zero).all() | (has_one_value & is_zero.any())
 
     def _may_skip(self, src: Tensor, mask: Tensor | None, padding: Tensor) -> bool:
         if src.dim() != 3 or padding.shape != self._swap_if_sequence_first(src).shape[:2]:
@@ -99,8 +112,10 @@ class TransformerEncoder(nn.TransformerEncoder):
         return self._swap_if_sequence_first(packing.unpack(x)).contiguous()
 
 
-class TransformerDecoder(nn.TransformerDecoder):
+class TransformerDecoder(DropIn, nn.TransformerDecoder):
     """A drop-in for `torch.nn.TransformerDecoder`."""
+
+    stock = nn.TransformerDecoder
 
     def __init__(
         self,
@@ -113,6 +128,7 @@ class TransformerDecoder(nn.TransformerDecoder):
         if isinstance(getattr(decoder_layer, "activation", None), nn.Module):
             _restore_activation_modules(self)
 
+    @instead_of(stock)
     def forward(
         self,
         tgt: Tensor,
@@ -130,8 +146,8 @@ class TransformerDecoder(nn.TransformerDecoder):
             "tgt_key_padding_mask": tgt_key_padding_mask,
             "memory_key_padding_mask": memory_key_padding_mask,
         }
-        if has_global_hooks() or not all(
-            isinstance(x, TransformerDecoderLayer) for x in self.layers
+        if not all(
+            isinstance(x, TransformerDecoderLayer) and x.is_unobserved() for x in self.layers
         ):
             return super().forward(
                 tgt, memory, **masks, tgt_is_causal=tgt_is_causal, memory_is_causal=memory_is_causal
@@ -154,8 +170,10 @@ def _restore_activation_modules(decoder: nn.TransformerDecoder) -> None:
             vars(layer).pop("activation", None)
 
 
-class Transformer(nn.Transformer):
+class Transformer(DropIn, nn.Transformer):
     """A drop-in for `torch.nn.Transformer`. A custom encoder or decoder is used as it is."""
+
+    stock = nn.Transformer
 
     @wraps(nn.Transformer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -166,6 +184,8 @@ class Transformer(nn.Transformer):
         if not any(self.decoder is argument for argument in given):
             _adopt(self.decoder)
             _restore_activation_modules(self.decoder)
+
+    forward = instead_of(stock)(stock.forward)
 
 
 DROP_INS: dict[type, type] = {

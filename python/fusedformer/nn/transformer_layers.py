@@ -9,29 +9,35 @@ from torch import Tensor, nn
 
 from fusedformer.nn import blocks
 from fusedformer.nn.attention import MultiheadAttention
-from fusedformer.nn.inspection import has_global_hooks, is_observed, is_plain, is_tokenwise
+from fusedformer.nn.drop_in import DropIn, instead_of
+from fusedformer.nn.inspection import is_observed, is_plain, is_tokenwise
 from fusedformer.nn.packing import Packing
+from fusedformer.nn.provenance import foreign_code
 
 
-class _FusedLayer(nn.Module):
+class _FusedLayer(DropIn):
     norm_first: bool
-    _overrides_blocks = False
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if {"_sa_block", "_mha_block", "_ff_block"} & vars(cls).keys():
-            cls._overrides_blocks = True  # only torch's forward calls those
 
     def _adopt_attention(self) -> None:
         for child in self.children():
             if type(child) is nn.MultiheadAttention:
                 child.__class__ = MultiheadAttention
 
-    def _needs_torch_forward(self, x: Tensor) -> bool:
-        return self._overrides_blocks or x.is_nested or has_global_hooks()
+    def is_unobserved(self) -> bool:
+        """Whether only our own code sees the masks and flags that this layer is given."""
+        attentions = (x for name, x in self._modules.items() if name.endswith("attn"))
+        return foreign_code(self) is None and all(
+            is_plain(x, MultiheadAttention) for x in attentions
+        )
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         return blocks.feed_forward(x, self.linear1, self.activation, self.dropout, self.linear2)
+
+
+def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
 
 
 def _attention(
@@ -59,11 +65,14 @@ def _attention(
 class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
     """A drop-in for `torch.nn.TransformerEncoderLayer`."""
 
+    stock = nn.TransformerEncoderLayer
+
     @wraps(nn.TransformerEncoderLayer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._adopt_attention()
 
+    @instead_of(stock)
     def forward(
         self,
         src: Tensor,
@@ -75,8 +84,6 @@ class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
     ) -> Tensor:
         """`packing` is for `TransformerEncoder`, which passes it along with packed tokens."""
         attention: Any = self._modules["self_attn"]
-        if packing is None and self._needs_torch_forward(src):
-            return super().forward(src, src_mask, src_key_padding_mask, is_causal)
         if not self.training and self._has_usual_attention():
             out = self._in_one_call(
                 src, attention, src_mask, src_key_padding_mask, is_causal, packing
@@ -85,6 +92,10 @@ class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
                 return out
         if packing is not None:
             return self._encode(src, lambda x: attention.attend_packed(x, packing))
+        if not is_plain(attention, MultiheadAttention):  # it gets masks as torch's layer gives them
+            src_mask, src_key_padding_mask = (
+                additive(mask, src.dtype) for mask in (src_mask, src_key_padding_mask)
+            )
         return self._encode(
             src, _attention(attention, None, src_mask, src_key_padding_mask, is_causal)
         )
@@ -155,8 +166,7 @@ class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
     def takes_packed_tokens(self) -> bool:
         attention = self.self_attn
         return (
-            type(self).forward is TransformerEncoderLayer.forward
-            and not (self._overrides_blocks or is_observed(self))
+            not is_observed(self)
             and self._has_usual_attention()
             and is_tokenwise(self.activation)
             and all(part is attention or is_tokenwise(part) for part in self.children())
@@ -165,6 +175,8 @@ class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
 
 class TransformerDecoderLayer(_FusedLayer, nn.TransformerDecoderLayer):
     """A drop-in for `torch.nn.TransformerDecoderLayer`."""
+
+    stock = nn.TransformerDecoderLayer
 
     @wraps(nn.TransformerDecoderLayer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -175,6 +187,7 @@ class TransformerDecoderLayer(_FusedLayer, nn.TransformerDecoderLayer):
         # torch's version replaces an activation that is a module by ReLU, in every copy.
         nn.Module.__setstate__(self, state)
 
+    @instead_of(stock)
     def forward(
         self,
         tgt: Tensor,
@@ -186,17 +199,6 @@ class TransformerDecoderLayer(_FusedLayer, nn.TransformerDecoderLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        if self._needs_torch_forward(tgt):
-            return super().forward(
-                tgt,
-                memory,
-                tgt_mask,
-                memory_mask,
-                tgt_key_padding_mask,
-                memory_key_padding_mask,
-                tgt_is_causal,
-                memory_is_causal,
-            )
         attend = _attention(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         consult = _attention(
             self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal

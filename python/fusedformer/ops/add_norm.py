@@ -1,17 +1,18 @@
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedformer.ops.arguments import (
-    autocast_wider,
     dense_like,
     dropout_seed,
     evenly_spaced,
     floating_shape,
     invalid,
 )
+from fusedformer.ops.autocast import autocast_wider
 from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.op import Gradients, Op, Tensors, differentiate
 from fusedformer.reference import add_norm as reference
@@ -58,7 +59,7 @@ def _add_norm(
     dropout_p: float,
     return_sum: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    plain = dropout_p == 0 and not return_sum
+    plain = dropout_p == 0 and not return_sum and type(eps) is float
     if plain and (kernels := direct_kernels(op.name, x, residual, weight, bias)):
         out = kernels.add_norm_direct(x, residual, weight, bias, eps, op.centered)
         if out is not None:
@@ -79,8 +80,8 @@ def _add_norm(
             and (parameter.dtype != torch.float64 or dtype == torch.float64)
         ):
             raise invalid(op.name, name, f"be a vector of {shape[-1]} {dtype} values", parameter)
-    if not eps >= 0:
-        raise invalid(op.name, "eps", "not be negative", eps)
+    if not isinstance(eps, (float, Real, Tensor, torch.SymFloat)):
+        raise invalid(op.name, "eps", "be a number", eps)
     if op.autocast_widens and dtype != torch.float32 and torch._C._is_any_autocast_enabled():
         x = autocast_wider(x)
     seed = dropout_seed(op.name, dropout_p, x)

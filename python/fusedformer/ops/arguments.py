@@ -1,6 +1,7 @@
 """Checks and conversions that several ops apply to their arguments."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,17 @@ def check_mask(op: str, name: str, mask: Tensor, dtype: torch.dtype, scores: Seq
         raise invalid(op, name, f"broadcast to the scores' shape {tuple(scores)}", mask)
 
 
+def without_causal_bias(mask: Any, like: Tensor, is_causal: bool) -> tuple[Any, bool]:
+    """A mask and `is_causal`, which mean the same as one of `torch.nn.attention.bias`'s objects.
+    Those are tensors, but their values are undefined."""
+    bias = sys.modules.get("torch.nn.attention.bias")
+    if bias is None or not isinstance(mask, bias.CausalBias):
+        return mask, is_causal
+    if mask.variant == bias.CausalVariant.UPPER_LEFT or mask.seq_len_q == mask.seq_len_kv:
+        return None, True
+    return mask._materialize(like.device), is_causal
+
+
 def activation_code(op: str, activation: str | None) -> int:
     if activation not in _ACTIVATION_CODES:
         raise invalid(op, "activation", f"be one of {NAMES}", activation)
@@ -57,26 +69,6 @@ def dropout_seed(op: str, dropout_p: float, like: Tensor) -> Tensor | None:
     if not 0 <= dropout_p <= 1:
         raise invalid(op, "dropout_p", "be between 0 and 1", dropout_p)
     return torch.randint(2**63 - 1, (), device=like.device)
-
-
-def _autocasts(x: Any) -> bool:
-    return (
-        isinstance(x, Tensor)
-        and x.is_floating_point()
-        and x.dtype != torch.float64
-        and not x.is_meta
-        and torch.is_autocast_enabled(x.device.type)
-    )
-
-
-def autocast_lower(*tensors: Any) -> list[Any]:
-    """Casts as autocast does for torch's matrix products."""
-    return [x.to(torch.get_autocast_dtype(x.device.type)) if _autocasts(x) else x for x in tensors]
-
-
-def autocast_wider(x: Any) -> Any:
-    """Casts as autocast does for torch's softmax and norms, which on a CPU it leaves alone."""
-    return x.float() if _autocasts(x) and not x.is_cpu else x
 
 
 def dense_like(x: Tensor) -> Tensor:

@@ -7,16 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer import backends
+from fusedformer.ops import tracing
 from fusedformer.ops.arguments import (
     as_grid,
-    autocast_lower,
     check_mask,
     dropout_seed,
     floating_shape,
     invalid,
+    without_causal_bias,
 )
+from fusedformer.ops.autocast import autocast_lower
 from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.op import Gradients, Op, Tensors
+from fusedformer.ops.tracing import PLAIN_TENSORS, TRACED_TENSORS
 from fusedformer.reference import attention as reference
 
 
@@ -35,18 +38,65 @@ def attention(
 
     A float `attn_mask` gets a gradient. A query with every key masked gives zeros.
     """
-    op = "attention"
     if is_causal and attn_mask is not None:
-        raise invalid(op, "attn_mask", "be None when is_causal is set", attn_mask)
+        raise invalid("attention", "attn_mask", "be None when is_causal is set", attn_mask)
+    if attn_mask is not None and type(attn_mask) is not Tensor:
+        attn_mask, is_causal = without_causal_bias(attn_mask, query, False)
+    if (special := _needs_sdpa(query, key, value, attn_mask)) is not None:
+        backends.fall_back("attention", special)
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    out = attend_in_any_layout(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    )
+    if out.is_contiguous() or _sdpa_follows_query(query, key, value, attn_mask, dropout_p):
+        return out
+    return out.contiguous()
+
+
+def _needs_sdpa(query: Any, key: Any, value: Any, mask: Any) -> str | None:
+    """Names what gives SDPA a meaning of its own, if anything does."""
+    if torch.overrides.has_torch_function((query, key, value, mask)):
+        active = tracing.active()
+        if active is not None and active.observer is not None:
+            return active.observer
+        for x in (query, key, value, mask):
+            if isinstance(x, Tensor) and type(x) not in (*PLAIN_TENSORS, *TRACED_TENSORS):
+                return "tensor subclasses"
+    return "nested tensors" if isinstance(query, Tensor) and query.is_nested else None
+
+
+def _sdpa_follows_query(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float
+) -> bool:
+    """Whether SDPA lays out its result like the query, or else contiguously. Callers `view` it."""
+    trains_mask = mask is not None and mask.requires_grad
+    return (
+        query.dim() in (3, 4)
+        and key.shape == value.shape
+        and key.shape[:-3] == query.shape[:-3]
+        and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
+        and not (query.is_cpu and (dropout_p > 0 or trains_mask))
+    )
+
+
+def attend_in_any_layout(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`attention`, with the result laid out like the query, so that joining heads is free."""
+    op = "attention"
     if dropout_p == 0 and (kernels := direct_kernels(op, query, key, value, attn_mask)):
         out = kernels.attention_direct(query, key, value, attn_mask, scale, is_causal)
         if out is not None:
             return out
-    if isinstance(query, Tensor) and query.is_nested:
-        backends.fall_back(op, "nested tensors")
-        return F.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
     if torch._C._is_any_autocast_enabled():
         query, key, value = autocast_lower(query, key, value)
         if attn_mask is not None and attn_mask.dtype != torch.float32:

@@ -7,23 +7,17 @@ call, where microseconds decide whether a tiny input is faster than in eager PyT
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, strided
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
+from torch._C import _is_any_autocast_enabled
 from torch.nn import Parameter
 
 from fusedformer import backends
 from fusedformer.backends import cpu
+from fusedformer.ops import tracing
 
 
 def direct_kernels(op: str, first: Any, *others: Any) -> Any:
     """For plain inference on a backend written in C++, that backend. `others` may hold None."""
-    if is_dynamo_compiling() or type(first) is not Tensor:
+    if tracing.active() or type(first) is not Tensor or _is_any_autocast_enabled():
         return None
     on_cpu, records = first.is_cpu, is_grad_enabled()
     if (records and first.requires_grad) or first.layout is not strided or first.is_nested:
@@ -36,14 +30,6 @@ def direct_kernels(op: str, first: Any, *others: Any) -> Any:
             or x.layout is not strided
         ):
             return None
-    if (
-        _len_torch_dispatch_stack()
-        or _is_any_autocast_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    ):
-        return None
     if on_cpu and backends.forced is None:
         return cpu
     return backends.native_kernels(op, first.device, first.dtype, backends.forced)

@@ -7,12 +7,12 @@ from torch import Tensor
 from fusedformer.ops.arguments import (
     activation_code,
     as_matrix,
-    autocast_lower,
     dropout_seed,
     evenly_spaced,
     floating_shape,
     invalid,
 )
+from fusedformer.ops.autocast import autocast_lower
 from fusedformer.ops.linear import Product, check_layer, input_gradient, new_output, weight_gradient
 from fusedformer.ops.op import Gradients, Tensors
 from fusedformer.reference import feed_forward as reference

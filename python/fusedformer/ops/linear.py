@@ -7,12 +7,12 @@ from torch import Tensor
 from fusedformer.ops.arguments import (
     activation_code,
     as_matrix,
-    autocast_lower,
     dense_like,
     evenly_spaced,
     floating_shape,
     invalid,
 )
+from fusedformer.ops.autocast import autocast_lower
 from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.op import Gradients, Op, Tensors
 from fusedformer.reference import linear as reference

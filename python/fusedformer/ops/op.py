@@ -9,19 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
 from fusedformer import backends
 from fusedformer.backends import REFERENCE
+from fusedformer.ops import tracing
 from fusedformer.ops.arguments import ArgumentError
+from fusedformer.ops.tracing import PLAIN_TENSORS, TRACED_TENSORS
 
 Tensors = tuple[Tensor, ...]
 Gradients = Sequence[Tensor | None]
 
-_PLAIN = (Tensor, torch.nn.Parameter)
-_TRACED = (FakeTensor, FunctionalTensor)
 _library = torch.library.Library("fusedformer", "FRAGMENT")
 
 
@@ -75,19 +72,18 @@ class Op:
 
     def run(self, *args: Any) -> Sequence[Tensor]:
         first = args[0]
-        compiling = torch.compiler.is_compiling()
-        traced = compiling or torch._C._len_torch_dispatch_stack() > 0
+        active = tracing.active()
+        traced, obstacle = (active.records_ops, active.needs_plain_ops) if active else (False, None)
         on_cpu = first.is_cpu
         training = False
-        obstacle = _transform_in_progress(compiling)
         for tensor in args[: self.arity]:
             if tensor is None:
                 continue
             if not (tensor.is_cpu if on_cpu else tensor.device == first.device):
                 self._reject_devices(args)
-            if type(tensor) in _TRACED:
+            if type(tensor) in TRACED_TENSORS:
                 traced = True
-            elif type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+            elif type(tensor) not in PLAIN_TENSORS or tensor.layout is not torch.strided:
                 obstacle = "tensor subclasses or sparse tensors"
             if tensor.requires_grad:
                 training = torch.is_grad_enabled()
@@ -201,8 +197,8 @@ class _EagerFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
-        return ctx.op.gradients(ctx, grads, traced)
+        active = tracing.active()
+        return ctx.op.gradients(ctx, grads, active is not None and active.records_ops)
 
 
 class _NoKernels:
@@ -220,17 +216,6 @@ def _define(name: str, parameters: list[str], body: Callable[..., list[Tensor]])
     op = getattr(torch.ops.fusedformer, name).default
     torch.library.register_fake(op, lambda *args: body(_NoKernels(), *args), lib=_library)
     return op
-
-
-def _transform_in_progress(compiling: bool) -> str | None:
-    """Names what is going on that needs to see plain PyTorch operations, if anything."""
-    if torch._C._are_functorch_transforms_active():
-        return "torch.func transforms"
-    if forward_ad._current_level >= 0:
-        return "forward-mode gradients"
-    if compiling:
-        return "ONNX export" if torch.onnx.is_in_onnx_export() else None
-    return "torch.jit.trace" if torch._C._is_tracing() else None
 
 
 def _is_ordinary(grad: Tensor) -> bool:

@@ -4,7 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.ops.arguments import as_matrix, autocast_lower, evenly_spaced, floating_shape
+from fusedformer.ops.arguments import as_matrix, evenly_spaced, floating_shape
+from fusedformer.ops.autocast import autocast_lower
 from fusedformer.ops.linear import Product, check_layer, input_gradient, new_output, weight_gradient
 from fusedformer.ops.op import Gradients, Tensors
 from fusedformer.reference.linear import linear as reference_linear

@@ -6,12 +6,13 @@ from torch import Tensor
 
 from fusedformer.ops.arguments import (
     as_grid,
-    autocast_wider,
     check_mask,
     dense_like,
     dropout_seed,
     floating_shape,
+    without_causal_bias,
 )
+from fusedformer.ops.autocast import autocast_wider
 from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.op import Gradients, Op, Tensors
 from fusedformer.reference import softmax as reference
@@ -32,6 +33,8 @@ def softmax(
     A bool `mask` keeps a key where it is True, and a float one is added; it combines with
     `is_causal`. A row with every key masked gives zeros.
     """
+    if mask is not None and type(mask) is not Tensor:
+        mask, is_causal = without_causal_bias(mask, scores, is_causal)
     kernels = dropout_p == 0 and not is_causal and direct_kernels("softmax", scores, mask)
     if kernels and (out := kernels.softmax_direct(scores, mask, scale)) is not None:
         return out

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.backends import cpu
-from fusedformer.ops.arguments import autocast_lower, dropout_seed, invalid
+from fusedformer.ops.arguments import dropout_seed, invalid
 from fusedformer.ops.attention import (
     Attention,
     check_groups,
@@ -12,6 +12,7 @@ from fusedformer.ops.attention import (
     scale_for,
     with_equal_heads,
 )
+from fusedformer.ops.autocast import autocast_lower
 from fusedformer.ops.op import Tensors
 from fusedformer.reference import varlen_attention as reference
 

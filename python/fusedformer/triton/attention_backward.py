@@ -129,6 +129,9 @@ def queries_kernel(
 
     if grad_query is not None:
         total = tl.zeros((C.rows, C.padded_width), tl.float32)
+        # A row of dS sums to zero, but for rounding, which an offset in the keys would multiply.
+        # In float32 that shows, so what is left of the sum is taken out again at the mean key.
+        mean_key, left_over = tl.zeros_like(total), tl.zeros((C.rows,), tl.float32)
         for edge in tl.static_range(2):
             for first_key in range(whole if edge else begin, end if edge else whole, C.cols):
                 keys = first_key // C.cols * C.cols + tl.arange(0, C.cols)
@@ -141,6 +144,11 @@ def queries_kernel(
                 )
                 grad_scores = weights * grad_factor * (grad_weights - delta[:, None])
                 total = tl.dot(grad_scores.to(k.dtype), k, total, input_precision=C.precision)
+                if k.dtype == tl.float32:
+                    mean_key = tl.dot(weights * factor, k, mean_key, input_precision=C.precision)
+                    left_over += tl.sum(grad_scores, 1)
+        if q.dtype == tl.float32:
+            total -= left_over[:, None] * mean_key
         write(per_query(grad_query, place, queries, False, C), total * scale)
 
 
