@@ -8,6 +8,7 @@ import torch
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fusedformer import backends
 from fusedformer.backends.cpu import extension
 from fusedformer.reference.tolerance import largest_error, tolerance
 
@@ -177,3 +178,9 @@ def randomize(module):
             if parameter.dim() == 1:
                 parameter.add_(torch.randn_like(parameter) / 4)
     return module
+
+
+def skip_on_torch(reason):
+    """For what our kernels promise, and torch's own do not keep."""
+    if backends.forced == "torch":
+        pytest.skip(f"torch's kernel {reason}")

@@ -12,6 +12,7 @@ if HAS_TRITON and not HAS_GPU:
 
 import emulated_gpu  # noqa: E402
 import fusedformer as ff  # noqa: E402
+from fusedformer import backends  # noqa: E402
 from fusedformer.backends import cuda_library  # noqa: E402
 from fusedformer.backends.cpu import extension  # noqa: E402
 from fusedformer.ops.op import Op  # noqa: E402
@@ -31,9 +32,12 @@ hypothesis.settings.load_profile("seeded")
 TARGETS = {
     "reference": ("reference", "cpu", None),
     **{f"cpu-{name}": ("cpu", "cpu", name) for name in extension.instruction_sets()},
+    "torch-cpu": ("torch", "cpu", None),
+    "torch-gpu": ("torch", "cuda", None),
     "triton-interpreted": ("triton", "cpu", None),
     "triton-gpu": ("triton", "cuda", None),
     "cuda-gpu": ("cuda", "cuda", None),
+    "cublas-gpu": ("cublas", "cuda", None),
     "cuda-emulated-upwards": ("cuda", "cpu", None),
     "cuda-emulated-downwards": ("cuda", "cpu", None),
 }
@@ -53,12 +57,14 @@ def _seeded():
 
 @pytest.fixture
 def no_reference(monkeypatch):
-    """Fails the test if the reference runs in a kernel's place."""
+    """Fails the test if the reference, or torch, runs in a kernel's place."""
 
     def refuse(op, *args):
         pytest.fail(f"{op.name} ran the reference")
 
     def guard(cls):
+        if backends.forced != "torch":
+            monkeypatch.setattr(cls, "on_torch", refuse)
         monkeypatch.setattr(cls, "reference", refuse)
         monkeypatch.setattr(cls, "reference_backward", refuse)
         for subclass in cls.__subclasses__():
@@ -75,7 +81,7 @@ def device(request):
         pytest.skip("needs a GPU")
     if request.param == "triton-interpreted" and (HAS_GPU or not HAS_TRITON):
         pytest.skip("needs Triton, and no GPU")
-    if request.param == "cuda-gpu" and cuda_library.absence():
+    if request.param in ("cuda-gpu", "cublas-gpu") and cuda_library.absence():
         pytest.skip(cuda_library.absence())
     if (
         backend in ("triton", "cuda")

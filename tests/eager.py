@@ -3,9 +3,11 @@
 import itertools
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 
+from fusedformer import backends
 from fusedformer.reference.dropout import kept
 
 ACTIVATIONS = {
@@ -23,10 +25,14 @@ def draw_seed(like):
     return torch.randint(2**63 - 1, (), device=like.device)
 
 
-def dropout(x, p, seed=None, rows=None):
+def dropout(x, p, seed=None, rows=None, keep=None):
     """With the mask that the op draws from the same generator state."""
     if p == 0:
         return x
+    if backends.forced == "torch":
+        if keep is None:
+            keep = F.dropout(torch.ones_like(x, dtype=torch.float32), p).bool()
+        return x * keep / (1 - p or 1)
     if rows is None:
         rows = torch.arange(math.prod(x.shape[:-1]), device=x.device).view(x.shape[:-1])
     mask = kept(draw_seed(x) if seed is None else seed, rows, x.shape[-1], p)
@@ -51,6 +57,8 @@ def attention(
         return F.scaled_dot_product_attention(
             q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    if backends.forced == "torch" and q.is_cuda:
+        pytest.skip("SDPA's GPU kernels draw masks of their own")
     dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
     q, k, v = q.to(wide), k.to(wide), v.to(wide)
     if enable_gqa:
@@ -62,7 +70,15 @@ def attention(
 def varlen_attention(
     q, k, v, cu_q, cu_k, max_q, max_k, *, relative_bias=None, is_causal=False, **options
 ):
-    seed, outputs = draw_seed(q), []
+    outputs, p = [], options.get("dropout_p", 0.0)
+    # SDPA draws one mask for the padded sequences.
+    shape = len(cu_q) - 1, q.shape[1], max_q, max_k
+    padded = (
+        F.dropout(torch.ones(shape, device=q.device), p).bool()
+        if backends.forced == "torch"
+        else None
+    )
+    seed = draw_seed(q)
     for queries, keys in zip(
         itertools.pairwise(cu_q.tolist()), itertools.pairwise(cu_k.tolist()), strict=True
     ):
@@ -78,7 +94,9 @@ def varlen_attention(
         parts = (
             x[slice(*span)].transpose(0, 1) for x, span in ((q, queries), (k, keys), (v, keys))
         )
-        outputs.append(attention(*parts, mask, seed=seed, rows=rows, **options).transpose(0, 1))
+        keep = None if padded is None else padded[len(outputs), :, : len(query_at), : len(key_at)]
+        out = attention(*parts, mask, seed=seed, rows=rows, keep=keep, **options)
+        outputs.append(out.transpose(0, 1))
     return torch.cat(outputs)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from pathlib import Path
 
 from fusedformer import backends
 from fusedformer.backends import cuda_library
@@ -9,7 +10,7 @@ from fusedformer.backends import cuda_library
 IS_LOADED = "FUSEDFORMER_EMULATOR" in os.environ
 if IS_LOADED:
     cuda_library.path = os.environ["FUSEDFORMER_EMULATOR"]
-    backends.ON_CPU += ("cuda",)
+    backends.ON_CPU += ("cuda", "cublas")
 
 
 def run_threads(downwards):
@@ -25,3 +26,9 @@ def without_line(file, line):
         yield
     finally:
         cuda_library.load().ff_emulator_remove(b"", 0)
+
+
+def first_wait(file):
+    """The file, and its first line that waits for asynchronous copies."""
+    lines = (Path(__file__).parents[1] / "csrc" / "cuda" / file).read_text().splitlines()
+    return file, next(number for number, x in enumerate(lines, 1) if "wait_for_copies<" in x)

@@ -42,6 +42,8 @@ Card card_of(int device) {
   thread_local int known_device;
   thread_local Card known = {};
   if (known.multiprocessors == 0 || device != known_device) {
+    // A new thread has no context until this binds one, and TMA descriptors cannot be made without.
+    check(cudaSetDevice(device), "selecting the card");
     const auto attribute = [&](cudaDeviceAttr name) {
       int value;
       check(cudaDeviceGetAttribute(&value, name, device), "reading the card's properties");

@@ -217,7 +217,16 @@ extern "C" {
 }  // extern "C"
 }  // namespace emulator
 
+// As with the driver's own calls, a thread gets nothing done before it has selected a card.
+static thread_local bool has_context = false;
+
+cudaError_t cudaSetDevice(int) {
+  has_context = true;
+  return cudaSuccess;
+}
+
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) {
+  if (!has_context) return cudaErrorDeviceUninitialized;
   *value = name == cudaDevAttrMultiProcessorCount      ? emulator::kMultiprocessors
            : name == cudaDevAttrComputeCapabilityMajor ? 9
                                                        : emulator::kSharedBytes;

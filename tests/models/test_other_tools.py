@@ -132,6 +132,7 @@ def test_half_precision_weights_under_any_autocast(head, weights, products):
     except RuntimeError:
         pytest.skip("torch cannot run this pair either")
     conform_modules(fused, stock, run)
+    conform_modules(ff.fuse(fused, skip_padding="T5" in head or None), stock, run)
 
 
 @pytest.mark.parametrize("head", ["BertModel", "DistilBertModel"])

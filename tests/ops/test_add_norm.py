@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import eager
 import fusedformer as ff
-from conformance import FASTEST_CPU, arrange, conform, heavy, layouts
+from conformance import FASTEST_CPU, arrange, conform, heavy, layouts, skip_on_torch
 
 
 def check(name, *inputs, layout="contiguous", frozen=(), **options):
@@ -29,6 +29,7 @@ def test_shapes(randn, name, shape):
 
 
 def test_width_one_gives_the_bias_and_no_gradient(randn):
+    skip_on_torch("leaves rounding in a gradient of zero")
     x, weight, bias = randn(5, 1).requires_grad_(), randn(1), randn(1)
     out = ff.add_layer_norm(x, randn(5, 1), weight, bias)
     out.backward(randn(5, 1))
@@ -100,6 +101,7 @@ def test_a_large_mean_leaves_variance_one(device):
 
 @pytest.mark.parametrize("width", [7, 768, 769])
 def test_a_constant_row_gives_exactly_the_bias(randn, width):
+    skip_on_torch("magnifies the rounding of a constant row's mean")
     x, bias = randn(20, 1, scale=100).repeat(1, width), randn(width)
     assert torch.equal(ff.add_layer_norm(x, x, randn(width), bias, eps=1e-12), bias.expand_as(x))
 

@@ -10,7 +10,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import eager
 import fusedformer as ff
-from conformance import arrange, conform, heavy, layouts
+from conformance import arrange, conform, heavy, layouts, skip_on_torch
 from fusedformer import backends
 
 
@@ -44,8 +44,10 @@ def check(q, k, v, mask=None, layout="contiguous", frozen=(), **options):
     ],
 )
 def test_sizes(randn, queries, keys, width, is_causal):
-    if width > 128 and backends.forced == "cuda":
+    if width > 128 and backends.forced in ("cuda", "cublas"):
         pytest.skip("wider heads are left to Triton")
+    if keys == 1 or (queries == 1 and is_causal):
+        skip_on_torch("leaves rounding in a gradient of zero")
     check(
         randn(2, 2, queries, width),
         randn(2, 2, keys, width),
@@ -129,6 +131,8 @@ def test_a_row_of_the_lowest_finite_value(randn, keys):
 def test_keys_that_drift(randn, device, dtype, slope):
     """Sums are rescaled as the scores grow along the keys, whose offset is then far beyond their
     spread. The queries' gradient cancels that offset, which shows any rounding on the way."""
+    if dtype == torch.float32 and abs(slope) == 1:
+        skip_on_torch("is at the edge of the rule here")
     q, k, v = randn(1, 1, 40, 16), *randn(2, 1, 1, 400, 16)
     k = k + (slope * torch.arange(400, device=device)[:, None]).to(dtype)
     conform(ff.attention, eager.attention, q, k, v, flash=True)
@@ -159,6 +163,15 @@ def test_the_result_has_sdpas_strides(rank, case):
         mask = torch.randn(5, 5, requires_grad=case == "trained mask") if "mask" in case else None
         args = q, q, v, mask, 0.1 * (case == "dropout")
         assert ff.attention(*args).stride() == F.scaled_dot_product_attention(*args).stride(), order
+
+
+@pytest.mark.parametrize("device", ["triton-interpreted"], indirect=True)
+def test_the_batch_size_of_a_3d_input_is_no_constant_of_the_kernel(device, monkeypatch):
+    heads = []
+    monkeypatch.setattr("fusedformer.triton.attention.launch", lambda *x, **_: heads.append(x[-1]))
+    for samples in (3, 5):
+        ff.attention(*torch.randn(3, samples, 7, 16), torch.randn(samples, 7, 7))
+    assert heads[0] is heads[1]
 
 
 def test_a_mask_that_is_constant_along_the_keys(randn):

@@ -181,3 +181,19 @@ def test_frozen_weights_cost_no_products(name, monkeypatch):
     first, *rest = inputs(name)
     call(name, ff)(first.requires_grad_(), *rest).sum().backward()
     assert len(shapes) == {"linear": 1, "qkv": 3, "feed_forward": 3}.get(name, 0)
+
+
+def test_double_backward_on_torchs_operators(name):
+    tensors = [x / 2 for x in inputs(name)]
+    # With a bias that trains, SDPA would not use its fused kernel.
+    frozen = [tensors.pop()] if "attention" in name else []
+
+    def penalty(*leaves):
+        loss = call(name, ff)(*leaves, *frozen).sin().sum()
+        return torch.cat(
+            [x.flatten() for x in torch.autograd.grad(loss, leaves, create_graph=True)]
+        )
+
+    with ff.backend("torch"):
+        found = results(penalty, tensors)
+    torch.testing.assert_close(found, results(penalty, tensors), rtol=1e-3, atol=1e-4)

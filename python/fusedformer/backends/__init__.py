@@ -1,7 +1,7 @@
 """Which backend serves a call.
 
-A backend is a module of kernels that fill tensors which the op has allocated. `backends.cpu` shows
-the functions that it needs.
+Most backends are a module of kernels that fill tensors which the op has allocated: see `protocol`.
+"torch" and "reference" are made of PyTorch's own operators, which autograd differentiates.
 """
 
 import importlib
@@ -12,52 +12,58 @@ from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 from importlib.util import find_spec
-from types import ModuleType
-from typing import Any
+from typing import cast
 
 import torch
 
 from fusedformer.backends import cpu as cpu
 from fusedformer.backends import cuda_library
+from fusedformer.backends.protocol import Kernels
 
-REFERENCE = "reference"
+REFERENCE, TORCH = "reference", "torch"
 _MODULES = {
     "cpu": "fusedformer.backends.cpu",
     "cuda": "fusedformer.backends.cuda",
+    "cublas": "fusedformer.backends.cublas",
     "triton": "fusedformer.triton",
 }
+_NAMES = (*_MODULES, TORCH, REFERENCE)
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 HAS_TRITON = find_spec("triton") is not None and torch.version.hip is None
 _INTERPRETS = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
 
 # On a CPU, the backends that serve every op in each of DTYPES, best first.
-ON_CPU = ("cpu", "triton") if _INTERPRETS else ("cpu",)
+ON_CPU = ("cpu", TORCH, "triton") if _INTERPRETS else ("cpu", TORCH)
 _defaults = json.loads((files(__name__) / "gpu_defaults.json").read_text())
-# On a GPU that can run both, op -> "small", "half" or "float32" -> "cuda" or "triton".
-GPU_DEFAULTS: dict[str, dict[str, str]] = _defaults["backends"]
+# op -> kind of call -> backends, best first. The kinds are "small", "half", "float32" and, for
+# attention that SDPA's fast kernels refuse or that trains a bias, "unusual".
+Table = dict[str, dict[str, list[str]]]
+GPU_DEFAULTS: Table = _defaults["backends"]
+# What a card has measured takes precedence, for its compute capability.
+MEASURED: dict[str, Table] = _defaults["measured"]
 # A call with no more work than a pass over so many elements takes the host longer than the card.
 SMALL = 1 << 22
+# With more rows cuBLAS wins: at 1,024, our small tile would pull 302 MB of bert-base through L2.
+SMALL_ROWS = 256
 # What no host can run is off by default until it has passed on a card.
 PASSED_ON_A_GPU: dict[str, bool] = _defaults["passed_on_a_gpu"]
 # The widest attention head that a backend's kernels take, where there is a limit.
-WIDEST_HEAD = {"cuda": 128, "triton": 256}
+WIDEST_HEAD = {"cuda": 128, "cublas": 128, "triton": 256}
 # Triton uses no tensor cores on older cards.
 _LEAST_FOR_TRITON = (8, 0)
 
 
 @cache
-def kernels(name: str) -> ModuleType:
-    return importlib.import_module(_MODULES[name])
+def kernels(name: str) -> Kernels:
+    return cast(Kernels, importlib.import_module(_MODULES[name]))
 
 
 def _checked(name: str, source: str) -> str:
-    if name == "cuda" and (reason := cuda_library.absence()):
-        raise RuntimeError(f"{source}: there is no 'cuda' backend: {reason}")
-    if name != REFERENCE and name not in _MODULES:
-        raise ValueError(
-            f"{source}: unknown backend {name!r}; choose from {[*_MODULES, REFERENCE]}"
-        )
+    if name in ("cuda", "cublas") and (reason := cuda_library.absence()):
+        raise RuntimeError(f"{source}: there is no {name!r} backend: {reason}")
+    if name not in _NAMES:
+        raise ValueError(f"{source}: unknown backend {name!r}; choose from {list(_NAMES)}")
     if name == "triton" and not HAS_TRITON:
         raise RuntimeError(f"{source}: the 'triton' backend needs Triton for NVIDIA GPUs installed")
     return name
@@ -81,16 +87,19 @@ def backend(name: str) -> Iterator[None]:
         forced = previous
 
 
+def kind_of(dtype: torch.dtype, is_small: bool = False) -> str:
+    return "small" if is_small else "float32" if dtype is torch.float32 else "half"
+
+
 def serving(
-    op: str, device: torch.device, dtype: torch.dtype, is_small: bool = False
+    op: str, device: torch.device, dtype: torch.dtype, kind: str | None = None
 ) -> tuple[str, ...]:
-    """The backends with a kernel for this op on plain tensors of this kind, best first."""
-    if dtype not in DTYPES:
+    """The backends that can serve this op on plain tensors, best first."""
+    if dtype not in DTYPES or device.type == "meta":
         return ()
     if device.type == "cuda":
-        kind = "small" if is_small else "float32" if dtype is torch.float32 else "half"
-        return _serving_gpu(op, device.index, kind)
-    return ON_CPU if device.type == "cpu" else ()
+        return _serving_gpu(op, device.index, kind or kind_of(dtype))
+    return ON_CPU if device.type == "cpu" else (TORCH,)
 
 
 def _serving_gpu(op: str, index: int, kind: str) -> tuple[str, ...]:
@@ -103,30 +112,25 @@ vars(_serving_gpu)["_dynamo_marked_constant"] = True
 
 @cache
 def _ask_gpu(op: str, index: int, kind: str) -> tuple[str, ...]:
-    able, capability = [], torch.cuda.get_device_capability(index)
+    able, capability = [TORCH], torch.cuda.get_device_capability(index)
     if cuda_library.problem(index, op.endswith("attention")) is None:
-        able.append("cuda")
+        able += "cuda", "cublas"
     if HAS_TRITON and capability >= _LEAST_FOR_TRITON:
         able.append("triton")
-    best = GPU_DEFAULTS[op][kind] if op in GPU_DEFAULTS else "cuda"
+    measured = MEASURED.get("{}.{}".format(*capability), {})
+    ranking = measured.get(op, {}).get(kind) or GPU_DEFAULTS[op][kind]
     if uses_hopper and op in ("linear", "feed_forward") and capability == (9, 0):
-        best = "cuda"
-    return tuple(sorted(able, key=lambda name: name != best))
+        ranking = ["cuda", *ranking]
+    # What comes after "torch" is never reached, but can be forced.
+    return tuple(name for name in dict.fromkeys([*ranking, *able]) if name in able)
 
 
 def candidates(
-    op: str, device: torch.device, dtype: torch.dtype, is_small: bool
+    op: str, device: torch.device, dtype: torch.dtype, kind: str | None = None
 ) -> tuple[str, ...]:
     """`serving`, narrowed to the forced backend if there is one."""
-    able = serving(op, device, dtype, is_small)
+    able = serving(op, device, dtype, kind)
     return able if forced is None else (forced,) if forced in able else ()
-
-
-@cache
-def native_kernels(op: str, device: torch.device, dtype: torch.dtype, _forced: str | None) -> Any:
-    """The best candidate for a small input, if it is written in C++."""
-    best = candidates(op, device, dtype, True)[:1]
-    return kernels(*best) if best in (("cpu",), ("cuda",)) else None
 
 
 uses_hopper = False
@@ -141,7 +145,6 @@ def _use_hopper(enabled: bool, source: str) -> None:
     cuda_library.load().ff_cuda_use_hopper(enabled)
     uses_hopper = enabled
     _ask_gpu.cache_clear()
-    native_kernels.cache_clear()
 
 
 @contextmanager
@@ -165,7 +168,8 @@ def describe(device: torch.device, dtype: torch.dtype, is_small: bool = False) -
     """Which backend each op uses, in words."""
     ops: dict[str, list[str]] = {}
     for op in GPU_DEFAULTS:
-        best = forced or (*serving(op, device, dtype, is_small), REFERENCE)[0]
+        kind = kind_of(dtype, is_small and (op, dtype) != ("attention", torch.float32))
+        best = forced or (*serving(op, device, dtype, kind), REFERENCE)[0]
         ops.setdefault(best, []).append(op)
     if len(ops) == 1:
         return f"the {next(iter(ops))} backend"
@@ -173,7 +177,7 @@ def describe(device: torch.device, dtype: torch.dtype, is_small: bool = False) -
 
 
 def fall_back(op: str, reason: str) -> str:
-    """The reference, unless another backend is forced."""
-    if forced not in (None, REFERENCE):
+    """The reference, unless one of our kernels is forced."""
+    if forced not in (None, REFERENCE, TORCH):
         raise RuntimeError(f"{op}: the forced backend {forced!r} cannot serve {reason}")
     return REFERENCE

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer import backends
 from fusedformer.backends import WIDEST_HEAD, cuda_library, torch_products
 from fusedformer.backends.private_ops import private_op
 
@@ -57,15 +58,20 @@ def _can_multiply(x: Tensor) -> bool:
     return x.dtype is not torch.float32 and cuda_library.problem(x.get_device(), True) is None
 
 
+def _has_rows(x: Tensor, most: int) -> bool:
+    return x.dim() > 0 and x.numel() <= most * x.shape[-1]
+
+
 def suits_encoder_layer(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
     """Its products are all our own, so it serves only where the host would be the slower."""
     is_small = x.numel() * x.shape[-1] <= _LAUNCH_BOUND // 2
+    is_small = is_small and (backends.forced == "cuda" or _has_rows(x, backends.SMALL_ROWS))
     return is_small and head_size <= WIDEST_HEAD["cuda"] and _can_multiply(x)
 
 
 def linear_direct(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor | None:
     """A bare product is cuBLAS's, unless it has so few rows that the cheaper call matters more."""
-    is_ours = activation or (x.dim() > 0 and x.numel() <= 32 * x.shape[-1])
+    is_ours = _has_rows(x, backends.SMALL_ROWS if activation else 32)
     return _linear_direct(x, weight, bias, activation) if is_ours and _can_multiply(x) else None
 
 

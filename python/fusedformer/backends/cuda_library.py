@@ -16,6 +16,8 @@ def absence() -> str | None:
     """Why this installation has no CUDA backend, if it has none."""
     if path is not None:
         return None
+    if torch.version.hip:
+        return "this torch is for AMD cards"
     if extension.cuda_obstacle:
         return f"not built, because {extension.cuda_obstacle}"
     return "its library is missing" if _spec is None else "this torch was built without CUDA"

@@ -1,7 +1,10 @@
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 import typer
@@ -18,7 +21,12 @@ from fusedformer.cli.check_graphs import replays_exactly
 from fusedformer.cli.info import devices
 from fusedformer.models import graphs
 from fusedformer.ops.qkv import qkv
-from fusedformer.reference.tolerance import largest_error, tolerance
+from fusedformer.reference.tolerance import share_of_tolerance
+
+Setting = Callable[[], AbstractContextManager[Any]]
+
+_FAIL = "[bold red]FAIL[/]"
+_PRODUCTS = ("linear", "qkv", "feed_forward")
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
@@ -59,64 +67,91 @@ CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
 }
 
 
+class Check(NamedTuple):
+    label: str
+    backend: str
+    dtype: torch.dtype | None
+    op: str
+    # Gives the error as a share of the tolerance.
+    run: Callable[[], float]
+
+
 def check() -> None:
     """Compare every backend on this machine with the reference, forward and backward."""
-    messages = Console(stderr=True, markup=False)
-    rows = [(target, dtype) for target in _targets() for dtype in backends.DTYPES]
-    names = [name.replace("_", "\n", 1) for name in CASES]
-    table = Table(
-        "backend",
-        "dtype",
-        *names,
-        box=None,
-        pad_edge=False,
-        caption="error / tolerance: 1 or less passes",
-    )
-    failures = 0
-    for (label, backend, device, context), dtype in track(
-        rows, "Checking", console=messages, transient=True
-    ):
-        cells = []
-        for name in CASES:
-            if backend not in backends.serving(name, device, dtype):
-                cells.append("-")
-                continue
-            try:
-                with context():
-                    share = _share_of_tolerance(name, backend, device, dtype)
-            except Exception as error:  # one kernel that cannot compile should not hide the rest
-                messages.print(f"{label}, {dtype}, {name}: {type(error).__name__}: {error}")
-                share = torch.nan
-            failures += not share <= 1
-            cells.append(f"{share:.2f}" if share <= 1 else "[bold red]FAIL")
-        table.add_row(label, str(dtype).removeprefix("torch."), *cells)
-    console = Console(width=110)
-    console.print(table)
-    for device in filter(graphs.Recorder.serves, devices()):
+    messages, console = Console(stderr=True, markup=False), Console(width=110)
+    rows: dict[tuple[str, torch.dtype | None], dict[str, str]] = defaultdict(dict)
+    others, failures = [], 0
+    for item in track(list(checks()), "Checking", console=messages, transient=True):
         try:
-            passed = all(replays_exactly(device, dtype) for dtype in backends.DTYPES)
-        except Exception as error:
-            messages.print(f"CUDA graphs on {device}: {type(error).__name__}: {error}")
-            passed = False
-        failures += not passed
-        console.print(f"CUDA graphs on {device}: {'exact' if passed else '[bold red]FAIL'}")
+            share = item.run()
+        except Exception as error:  # one kernel that cannot compile should not hide the rest
+            messages.print(f"{item.label}, {item.op}: {type(error).__name__}: {error}")
+            share = math.nan
+        failures += not share <= 1
+        if item.op in CASES:
+            rows[item.label, item.dtype][item.op] = f"{share:.2f}" if share <= 1 else _FAIL
+        else:
+            others.append(f"{item.label}: {'passed' if share <= 1 else _FAIL}")
+    names = [name.replace("_", "\n", 1) for name in CASES]
+    caption = "error / tolerance: 1 or less passes"
+    table = Table("backend", "dtype", *names, box=None, pad_edge=False, caption=caption)
+    for (label, dtype), cells in rows.items():
+        table.add_row(label, str(dtype).removeprefix("torch."), *(cells.get(x, "-") for x in CASES))
+    console.print(table, *others, sep="\n")
     console.print(f"{failures} checks failed" if failures else "All checks passed")
     raise typer.Exit(1 if failures else 0)
 
 
-def _targets() -> Iterator[
-    tuple[str, str, torch.device, Callable[[], AbstractContextManager[Any]]]
-]:
+def checks() -> Iterator[Check]:
     for device in devices():
-        for backend in backends.serving("softmax", device, torch.float32):
-            if backend != "cpu":
-                yield f"{backend} on {device}", backend, device, nullcontext
-                if backend == "cuda" and cuda_library.runs_hopper_products(device):
-                    yield f"Hopper on {device}", backend, device, ff.hopper_products
-                continue
+        if device.type == "cuda" and (problem := _library_problem(device)):
+            yield Check(f"cuda on {device}", "cuda", None, "library", partial(_raise, problem))
+        for (label, backend, setting), dtype, op in product(
+            _targets(device), backends.DTYPES, CASES
+        ):
+            forced = "cuda" if backend == "hopper" else backend
+            is_distinct = backend not in ("cublas", "hopper") or op in _PRODUCTS
+            if is_distinct and forced in backends.serving(op, device, dtype):
+                run = partial(_share_of_tolerance, op, forced, device, dtype)
+                yield Check(label, backend, dtype, op, partial(_under, setting, run))
+        if graphs.Recorder.serves(device):
+            yield Check(
+                f"CUDA graphs on {device}", "cuda", None, "graphs", partial(_graphs, device)
+            )
+
+
+def _library_problem(device: torch.device) -> str | None:
+    """Why a library that was built cannot run on a card that it is meant for."""
+    capability = torch.cuda.get_device_capability(device)
+    if cuda_library.path is None or capability < (7, 5):
+        return None
+    return cuda_library.problem(device.index, capability >= (8, 0))
+
+
+def _raise(problem: str) -> float:
+    raise RuntimeError(f"the CUDA library, {cuda_library.description()}, cannot run: {problem}")
+
+
+def _graphs(device: torch.device) -> float:
+    return 0.0 if all(replays_exactly(device, dtype) for dtype in backends.DTYPES) else math.inf
+
+
+def _under(setting: Setting, run: Callable[[], float]) -> float:
+    with setting():
+        return run()
+
+
+def _targets(device: torch.device) -> Iterator[tuple[str, str, Setting]]:
+    """Our own kernels. "torch" has other dropout masks than the reference."""
+    for backend in backends.serving("softmax", device, torch.float32):
+        if backend == "cpu":
             for name, supported in extension.instruction_sets().items():
                 if supported:
-                    yield f"cpu, {name}", backend, device, partial(ff.instruction_set, name)
+                    yield f"cpu, {name}", backend, partial(ff.instruction_set, name)
+        elif backend != backends.TORCH:
+            yield f"{backend} on {device}", backend, nullcontext
+        if backend == "cuda" and cuda_library.runs_hopper_products(device):
+            yield f"Hopper on {device}", "hopper", ff.hopper_products
 
 
 def _share_of_tolerance(name: str, backend: str, device: torch.device, dtype: torch.dtype) -> float:
@@ -136,14 +171,5 @@ def _share_of_tolerance(name: str, backend: str, device: torch.device, dtype: to
             grad = torch.randn(out.shape).to(device, dtype).to(precision)
             return [out.detach(), *torch.autograd.grad(out, leaves, grad, materialize_grads=True)]
 
-    found = zip(
-        results(backend, dtype),
-        results("reference", dtype),
-        results("reference", torch.float64),
-        strict=True,
-    )
-    shares = [
-        largest_error(actual, exact) / max(tolerance(eager, exact), 1e-300)
-        for actual, eager, exact in found
-    ]
-    return torch.tensor(shares).max().item()  # which, unlike max(), keeps a NaN
+    exact = results("reference", torch.float64)
+    return share_of_tolerance(results(backend, dtype), results("reference", dtype), exact)

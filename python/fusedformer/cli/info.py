@@ -45,7 +45,8 @@ def environment() -> dict[str, str]:
         for label, dtype in (("float32", torch.float32), ("half precision", torch.float16)):
             facts[f"{label} on {device}"] = backends.describe(device, dtype)
         facts[f"small inputs on {device}"] = backends.describe(device, torch.float16, is_small=True)
-    facts["float64, other devices"] = "the PyTorch reference"
+    facts["other devices"] = "the torch backend"
+    facts["float64"] = "the reference backend"
     return facts
 
 

@@ -14,13 +14,15 @@ _TURN_SECONDS = 0.1
 _PAUSE_SECONDS = 0.05
 
 
-def race(contenders: Contenders, rounds: int, haste: float = 1) -> dict[str, float]:
+def race(
+    contenders: Contenders, rounds: int, haste: float = 1, warm: bool = False
+) -> dict[str, float]:
     """Seconds a call for each contender: the median over its turns of the median in a turn.
 
-    `haste` shortens the turns and the pauses.
+    `haste` shortens the turns and the pauses. Unless they are `warm`, all are called once first.
     """
     turns: dict[str, list[float]] = {name: [] for name in contenders}
-    for call in contenders.values():
+    for call in () if warm else contenders.values():
         call()
     for _ in range(rounds):
         for name, call in contenders.items():

@@ -18,7 +18,7 @@ _ON_HOST = "_fusedformer_real_tokens"
 
 class FusedBaseModel(FusedModule):
     config: Any
-    dtype: torch.dtype
+    get_input_embeddings: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.replaced_code():
@@ -31,11 +31,13 @@ class FusedBaseModel(FusedModule):
         if real.all():
             return super().forward(**call | {"attention_mask": None})
         samples, length = mask.shape
-        visible = mask.bool()[:, None, None]
+        # `self.dtype` and `self.device` fail in a DataParallel replica, which has no parameters.
+        like = self.get_input_embeddings().weight
+        visible = mask.to(like.device, torch.bool, non_blocking=True)[:, None, None]
         is_finite = self.config._attn_implementation == "eager"
         if is_finite:
-            lowest = torch.finfo(self.dtype).min
-            visible = torch.full_like(visible, lowest, dtype=self.dtype).masked_fill_(visible, 0)
+            lowest = torch.finfo(like.dtype).min
+            visible = torch.full_like(visible, lowest, dtype=like.dtype).masked_fill_(visible, 0)
         visible = visible.expand(samples, 1, length, length)
         # A finite mask over every key of a sample hides none of them.
         if not is_finite or real.any(1).all():
@@ -46,6 +48,7 @@ class FusedBaseModel(FusedModule):
         config = self.config
         return (
             config._attn_implementation in ("sdpa", "eager")
+            and isinstance(getattr(self.get_input_embeddings(), "weight", None), Tensor)
             and not vars(config).get("is_decoder")
             and "is_causal" not in call
             and "is_causal" not in vars(config)
@@ -53,6 +56,11 @@ class FusedBaseModel(FusedModule):
             and call.get("position_ids") is None
             and not is_observed(self.family.bases[self.original.__name__].find(self)["stack"])
         )
+
+
+def input_of(call: Call) -> Any:
+    ids = call.get("input_ids")
+    return call.get("inputs_embeds") if ids is None else ids
 
 
 def token_mask(call: Call) -> Tensor | None:

@@ -41,12 +41,16 @@ class Recorder:
         self._side.wait_stream(stream)
         # torch.cuda.graph would also synchronise, collect garbage and empty the allocator's cache.
         with torch.cuda.stream(self._side):
-            function()  # compiles kernels and gives cuBLAS a workspace, which a capture may not do
+            function()  # compiles kernels and starts cuBLAS, which a capture may not do
+            # torch keeps cuBLAS's workspace, and torch.compile frees it at will. With none kept,
+            # the capture takes one from our pool, which only our graphs go on using.
+            torch._C._cuda_clearCublasWorkspaces()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = function()
             finally:
                 graph.capture_end()
+                torch._C._cuda_clearCublasWorkspaces()
         stream.wait_stream(self._side)
         return graph.replay, result
 

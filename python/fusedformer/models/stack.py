@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fusedformer.models.attention import is_decoder
-from fusedformer.models.base_model import token_mask
+from fusedformer.models.base_model import input_of, token_mask
 from fusedformer.models.fused_module import Call, FusedModule
 from fusedformer.models.layer import FusedLayer, Plan, Sublayers, requests
 from fusedformer.models.reading import Reading, reading_of
@@ -56,13 +56,14 @@ class FusedStack(FusedModule):
         if mask is None:
             return self._run(call | self._keywords(plan))
 
+        device = input_of(call).device  # the mask may have been left on the host
         kept, decodes = mask != 0, self.decodes()
         # A sample with no real token may attend to its padding.
         can_skip = kept.any(1).all()
         if decodes:
             kept[:, -1] = True  # it predicts the next token, and classifiers may pool it
         if can_pack(mask) and (real := read_if(kept, can_skip)) is not None:
-            plan.packing = Packing(real, mask.device)
+            plan.packing = Packing(real, device)
             has_bias = any("bias_table" in found.attention for found in checked.values())
             plan.packs_attention = (
                 obstacle is None
@@ -72,7 +73,7 @@ class FusedStack(FusedModule):
         if not self.skip_padding:
             return self._run(call | self._keywords(plan))
 
-        plan.dropped = dropped = ~kept[..., None]
+        plan.dropped = dropped = ~kept[..., None].to(device)
         out = self._run(call | self._keywords(plan) | {"return_dict": True})
         # The embeddings and the last norm are the stack's own.
         out.last_hidden_state = out.last_hidden_state.masked_fill(dropped, 0)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fusedformer.nn.inspection import activation_name, is_plain, is_rms_norm, is_transposed_linear
 from fusedformer.nn.packing import Packing
-from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm
+from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm, drop
 from fusedformer.ops.arguments import activation_code
 from fusedformer.ops.encoder_layer import encoder_layer
 from fusedformer.ops.feed_forward import feed_forward as fused_feed_forward
@@ -140,9 +140,8 @@ def add(x: Tensor, residual: Tensor | None, dropout: Any) -> Tensor:
     """`dropout(x) + residual`."""
     dropout_p = dropout_rate(dropout)
     if dropout_p:
-        # Even with its norm thrown away this is faster than torch's dropout, and stores no mask.
-        # Backward keeps that sum, so the residual is added apart: callers may write to the result.
-        x = add_rms_norm(x, None, dropout_p=dropout_p, return_sum=True)[1]
+        # Backward keeps this result, so the residual is added apart: callers may write to theirs.
+        x = drop(x, dropout_p)
     elif dropout_p is None:
         x = dropout(x)
     return x if residual is None else x + residual

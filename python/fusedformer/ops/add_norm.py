@@ -5,18 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer import backends
+from fusedformer.backends import torch_ops
+from fusedformer.ops import samples
 from fusedformer.ops.arguments import (
+    check_dropout,
     dense_like,
-    dropout_seed,
     evenly_spaced,
     floating_shape,
     invalid,
 )
 from fusedformer.ops.autocast import autocast_wider
 from fusedformer.ops.direct import direct_kernels
-from fusedformer.ops.op import Gradients, Op, Tensors, differentiate
+from fusedformer.ops.op import Op
 from fusedformer.reference import add_norm as reference
 from fusedformer.reference.dropout import dropout
+from fusedformer.reference.gradients import Gradients, Tensors, differentiate
 
 
 def add_layer_norm(
@@ -84,13 +88,22 @@ def _add_norm(
         raise invalid(op.name, "eps", "be a number", eps)
     if op.autocast_widens and dtype != torch.float32 and torch._C._is_any_autocast_enabled():
         x = autocast_wider(x)
-    seed = dropout_seed(op.name, dropout_p, x)
+    check_dropout(op.name, dropout_p)
     # Without residual or dropout the sum is x itself, which is not copied.
-    wants_sum = return_sum and (residual is not None or seed is not None)
-    results = op.run(x, residual, weight, bias, seed, eps, dropout_p, wants_sum)
+    wants_sum = return_sum
+    if residual is None and dropout_p == 0:
+        wants_sum = False
+    results = op.run(x, residual, weight, bias, None, eps, dropout_p, wants_sum)
     if not return_sum:
         return results[0]
     return results[0], (results[1] if wants_sum else x).to(dtype)
+
+
+def drop(x: Tensor, dropout_p: float) -> Tensor:
+    """Dropout alone. Even with its norm thrown away, a kernel beats torch's and stores no mask."""
+    if backends.candidates(_rms_norm.name, x.device, x.dtype, "small")[:1] == (backends.TORCH,):
+        return torch_ops.dropout(x, dropout_p)
+    return add_rms_norm(x, None, dropout_p=dropout_p, return_sum=True)[1]
 
 
 def _broadcast(op: str, x: Tensor, residual: Tensor) -> Sequence[Tensor]:
@@ -119,6 +132,17 @@ class _AddNorm(Op):
     def reference(self, *args: Any) -> Tensors:
         x, residual, weight, bias, seed, eps, dropout_p, _ = args
         return reference.add_norm(x, residual, weight, bias, seed, eps, self.centered, dropout_p)
+
+    def on_torch(self, *args: Any) -> Tensors:
+        x, residual, weight, bias, _, eps, dropout_p, _ = args
+        return torch_ops.add_norm(x, residual, weight, bias, eps, self.centered, dropout_p)
+
+    def sample(self, args: Sequence[Any], backend: str) -> samples.Sample:
+        x, residual, weight, bias, _, _, dropout_p, wants_sum = args
+        width, p = samples.narrowed(x.shape[-1], 1 << 16), samples.dropout(dropout_p)
+        rows = [samples.like(y, 1, 5, width) for y in (x, residual)]
+        vectors = [samples.like(y, width) for y in (weight, bias)]
+        return samples.Sample((*rows, *vectors, samples.seed(p)), (1e-5, p, wants_sum))
 
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         x, residual, weight, bias, seed, eps, dropout_p, wants_sum = args

@@ -61,14 +61,9 @@ def activation_code(op: str, activation: str | None) -> int:
     return _ACTIVATION_CODES[activation]
 
 
-def dropout_seed(op: str, dropout_p: float, like: Tensor) -> Tensor | None:
-    """Drawn from torch's generator outside the op, so that manual_seed, checkpointing,
-    torch.compile and graph capture all treat it as they treat torch's own dropout."""
-    if dropout_p == 0:
-        return None
+def check_dropout(op: str, dropout_p: float) -> None:
     if not 0 <= dropout_p <= 1:
         raise invalid(op, "dropout_p", "be between 0 and 1", dropout_p)
-    return torch.randint(2**63 - 1, (), device=like.device)
 
 
 def dense_like(x: Tensor) -> Tensor:

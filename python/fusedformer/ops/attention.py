@@ -7,20 +7,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer import backends
-from fusedformer.ops import tracing
+from fusedformer.backends import torch_ops
+from fusedformer.ops import samples, tracing
 from fusedformer.ops.arguments import (
     as_grid,
+    check_dropout,
     check_mask,
-    dropout_seed,
     floating_shape,
     invalid,
     without_causal_bias,
 )
 from fusedformer.ops.autocast import autocast_lower
 from fusedformer.ops.direct import direct_kernels
-from fusedformer.ops.op import Gradients, Op, Tensors
+from fusedformer.ops.op import Op
 from fusedformer.ops.tracing import PLAIN_TENSORS, TRACED_TENSORS
 from fusedformer.reference import attention as reference
+from fusedformer.reference.gradients import Gradients, Tensors
+
+SAMPLE_QUERIES, SAMPLE_KEYS = 19, 37
 
 
 def attention(
@@ -109,15 +113,21 @@ def attend_in_any_layout(
     leading = (q[0], q[1]) if usual else _broadcast_heads(query, key, value, enable_gqa)
     if attn_mask is not None:
         check_mask(op, "attn_mask", attn_mask, query.dtype, (*leading, q[-2], k[-2]))
-    if not usual:
+    if not usual and len(leading) == 1 and not enable_gqa:
+        # Triton compiles a kernel for each number of heads, and this is as likely a batch size.
+        query, key, value = (x.expand(*leading, -1, -1)[:, None] for x in (query, key, value))
+        attn_mask = (
+            attn_mask[:, None] if attn_mask is not None and attn_mask.dim() == 3 else attn_mask
+        )
+    elif not usual:
         *outer, heads = leading or (1,)
         query = _fold(query, outer, heads)
         key, value = (_fold(x, outer, x.shape[-3] if x.dim() > 2 else 1) for x in (key, value))
         key, value = with_equal_heads(key, value, heads)
         attn_mask = None if attn_mask is None else as_grid(attn_mask, outer)
-    seed = dropout_seed(op, dropout_p, query)
+    check_dropout(op, dropout_p)
     out = _attention.run(
-        query, key, value, attn_mask, None, None, seed, 0, 0, scale, is_causal, dropout_p
+        query, key, value, attn_mask, None, None, None, 0, 0, scale, is_causal, dropout_p
     )[0]
     return out if usual else out.reshape(*leading, q[-2], v[-1])
 
@@ -189,6 +199,24 @@ class Attention(Op):
         scale = scale_for(query, scale)
         return (reference.attention(query, key, value, mask, seed, scale, is_causal, dropout_p),)
 
+    def on_torch(self, *args: Any) -> Tensors:
+        resolved: Any = *args[:4], scale_for(args[0], args[9]), *args[10:]
+        return (torch_ops.attention(*resolved),)
+
+    def sample(self, args: Sequence[Any], backend: str) -> samples.Sample:
+        query, key, value, mask = args[:4]
+        queries = 1 if samples.static(query.shape[2]) == 1 else SAMPLE_QUERIES
+        tensors = [
+            samples.like(x, 1, samples.static(x.shape[1]), tokens, samples.static(x.shape[3]))
+            for x, tokens in ((query, queries), (key, SAMPLE_KEYS), (value, SAMPLE_KEYS))
+        ]
+        is_matrix = mask is not None and mask.dim() > 1 and samples.static(mask.shape[-2]) > 1
+        is_matrix = is_matrix and (mask.requires_grad or mask.stride(-2) != 0)
+        bias = samples.like(mask, 1, 1, queries if is_matrix else 1, SAMPLE_KEYS)
+        p = samples.dropout(args[11])
+        operands = *tensors, bias, None, None, samples.seed(p)
+        return samples.Sample(operands, (0, 0, None, args[10], p))
+
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         query, value = args[0], args[2]
         max_q, max_k, scale, is_causal, dropout_p = args[7:]
@@ -203,11 +231,24 @@ class Attention(Op):
         )
         return (out,) if stats is None else (out, stats)
 
-    def work(self, args: tuple[Any, ...]) -> int:
+    def is_small(self, args: Sequence[Any]) -> bool:
         keys = args[1].shape[2] if args[4] is None else args[8]
-        return args[0].numel() * max(1, keys // 512)
+        return bool(args[0].numel() * max(1, keys // 512) <= backends.SMALL)
 
-    def beyond_limits(self, backend: str, args: tuple[Any, ...]) -> str | None:
+    def table_entry(self, args: Sequence[Any], is_traced: bool = False) -> tuple[str, str]:
+        query, key, value, mask = args[:4]
+        is_bias = mask is not None and mask.is_floating_point()
+        # With dropout the choice may not depend on gradients: a checkpoint's first pass has none,
+        # and its second must draw the same masks.
+        may_train = is_bias and (args[11] > 0 or (mask.requires_grad and torch.is_grad_enabled()))
+        is_usual = torch_ops.sdpa_is_fast(query, key, value, mask) and not may_train
+        # SDPA has tensor cores in float32, and our kernels do not.
+        if is_usual and query.dtype is torch.float32:
+            return "attention", "float32"
+        _, kind = super().table_entry(args, is_traced)
+        return "attention", kind if is_usual or kind == "small" else "unusual"
+
+    def beyond_limits(self, backend: str, args: Sequence[Any]) -> str | None:
         widest = backends.WIDEST_HEAD.get(backend)
         if widest is not None and max(args[0].shape[-1], args[2].shape[-1]) > widest:
             return f"head sizes above {widest}"

@@ -6,13 +6,24 @@ call, where microseconds decide whether a tiny input is faster than in eager PyT
 
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled, strided
 from torch._C import _is_any_autocast_enabled
 from torch.nn import Parameter
 
 from fusedformer import backends
 from fusedformer.backends import cpu
-from fusedformer.ops import tracing
+from fusedformer.ops import first_use, tracing
+from fusedformer.ops.op import OPS
+
+_ROW, _HEADS = (768,), (1, 2, 19, 64)
+_USUAL_CALLS: dict[str, tuple[list[Any], list[Any]]] = {
+    "softmax": ([_ROW, _ROW, None], [1.0, False, 0.0]),
+    "add_layer_norm": ([_ROW, _ROW, _ROW, _ROW, None], [1e-5, 0.0, False]),
+    "add_rms_norm": ([_ROW, _ROW, _ROW, None, None], [1e-5, 0.0, False]),
+    "linear": ([_ROW, (768, 768), _ROW], [1]),
+    "attention": ([_HEADS] * 3 + [None] * 4, [0, 0, None, False, 0.0]),
+}
 
 
 def direct_kernels(op: str, first: Any, *others: Any) -> Any:
@@ -30,6 +41,22 @@ def direct_kernels(op: str, first: Any, *others: Any) -> Any:
             or x.layout is not strided
         ):
             return None
-    if on_cpu and backends.forced is None:
+    if on_cpu and backends.forced is None and backends.ON_CPU[0] == "cpu":
         return cpu
-    return backends.native_kernels(op, first.device, first.dtype, backends.forced)
+    return native_kernels(op, first.device, first.dtype)
+
+
+def native_kernels(op: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """The best backend for a small input, if it is written in C++ and has passed its check."""
+    kind = backends.kind_of(dtype, (op, dtype) != ("attention", torch.float32))
+    best = backends.candidates(op, device, dtype, kind)[:1]
+    if best != ("cuda",):
+        return cpu if best == ("cpu",) else None
+    use = first_use.Use(op, "cuda", device, dtype, False, backends.uses_hopper)
+    is_sound = backends.forced is not None or first_use.verdicts.get(use)
+    if is_sound is None:
+        # The caller's arguments are not checked yet, and these kernels need no compiling.
+        shapes, options = _USUAL_CALLS[op]
+        tensors = [x and torch.empty(x, dtype=dtype, device="meta") for x in shapes]
+        is_sound = first_use.is_sound(OPS[op], use, OPS[op].sample([*tensors, *options], "cuda"))
+    return backends.kernels("cuda") if is_sound else None

@@ -25,9 +25,10 @@ def encoder_layer(
     *options: Any,
 ) -> Tensor | None:
     """None where it does not apply. csrc/bindings/encoder_layer.cpp lists the arguments."""
-    kernels = direct_kernels("encoder_layer", x, *parameters, mask)
+    kernels = direct_kernels("linear", x, *parameters, mask)
     if (
         kernels is None
+        or any(direct_kernels(op, x) is not kernels for op in ("attention", "add_layer_norm"))
         or x.dtype not in backends.DTYPES
         or x.dim() != 3
         or parameters[0].dtype is not x.dtype

@@ -4,18 +4,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer.backends import torch_ops
+from fusedformer.ops import samples
 from fusedformer.ops.arguments import (
     activation_code,
     as_matrix,
-    dropout_seed,
+    check_dropout,
     evenly_spaced,
     floating_shape,
     invalid,
 )
 from fusedformer.ops.autocast import autocast_lower
-from fusedformer.ops.linear import Product, check_layer, input_gradient, new_output, weight_gradient
-from fusedformer.ops.op import Gradients, Tensors
+from fusedformer.ops.linear import (
+    Product,
+    check_layer,
+    input_gradient,
+    new_output,
+    sample_layer,
+    weight_gradient,
+)
 from fusedformer.reference import feed_forward as reference
+from fusedformer.reference.gradients import Gradients, Tensors
 
 
 def feed_forward(
@@ -41,8 +50,9 @@ def feed_forward(
     check_layer(op, dtype, hidden, w2, b2, ("w2", "b2"))
     if up is not None and check_layer(op, dtype, width, up, None, ("up", "")) != hidden:
         raise invalid(op, "up", f"have w1's shape {tuple(w1.shape)}", up)
-    code, seed = activation_code(op, activation), dropout_seed(op, dropout_p, x)
-    return _feed_forward.run(x, w1, b1, w2, b2, up, seed, code, dropout_p)[0]
+    check_dropout(op, dropout_p)
+    code = activation_code(op, activation)
+    return _feed_forward.run(x, w1, b1, w2, b2, up, None, code, dropout_p)[0]
 
 
 class _FeedForward(Product):
@@ -53,6 +63,22 @@ class _FeedForward(Product):
 
     def reference(self, *args: Any) -> Tensors:
         return (reference.feed_forward(*args),)
+
+    def on_torch(self, *args: Any) -> Tensors:
+        return (torch_ops.feed_forward(*args[:6], *args[7:]),)
+
+    def sample(self, args: Sequence[Any], backend: str) -> samples.Sample:
+        x, w1, b1, w2, b2, up, _, activation, dropout_p = args
+        width, hidden = samples.static(x.shape[-1]), samples.narrowed(w1.shape[0])
+        p = samples.dropout(dropout_p)
+        operands = (
+            samples.like(x, 1, samples.ROWS, width),
+            *sample_layer(w1, b1, hidden, width),
+            *sample_layer(w2, b2, samples.static(w2.shape[0]), hidden),
+            samples.like(up, hidden, width),
+            samples.seed(p),
+        )
+        return samples.Sample(operands, (activation, p))
 
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         x, w1, b1, w2, b2, up, seed, activation, dropout_p = args

@@ -4,6 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer import backends
+from fusedformer.ops import samples
 from fusedformer.ops.arguments import (
     activation_code,
     as_matrix,
@@ -14,8 +16,9 @@ from fusedformer.ops.arguments import (
 )
 from fusedformer.ops.autocast import autocast_lower
 from fusedformer.ops.direct import direct_kernels
-from fusedformer.ops.op import Gradients, Op, Tensors
+from fusedformer.ops.op import Op
 from fusedformer.reference import linear as reference
+from fusedformer.reference.gradients import Gradients, Tensors
 
 
 def linear(
@@ -86,8 +89,15 @@ def weight_gradient(kernels: Any, grad: Tensor, x: Tensor, weight: Tensor) -> Te
 class Product(Op):
     """An op whose second argument is the weight of a product with its first."""
 
-    def work(self, args: tuple[Any, ...]) -> int:
-        return args[0].numel() * len(args[1]) // 1024
+    def is_small(self, args: Sequence[Any]) -> bool:
+        x, weight = args[:2]
+        # A GPU multiplies about 1,024 times in the time that it reads one element.
+        is_brief = x.numel() * len(weight) <= 1024 * backends.SMALL
+        return bool(is_brief and x.numel() <= backends.SMALL_ROWS * x.shape[-1])
+
+
+def sample_layer(weight: Tensor | None, bias: Tensor | None, outputs: int, inputs: int) -> Any:
+    return samples.like(weight, outputs, inputs), samples.like(bias, outputs)
 
 
 class _Linear(Product):
@@ -96,6 +106,17 @@ class _Linear(Product):
 
     def reference(self, *args: Any) -> Tensors:
         return (reference.linear(*args),)
+
+    def on_torch(self, *args: Any) -> Tensors:
+        return (reference.linear(*args),)
+
+    def sample(self, args: Sequence[Any], backend: str) -> samples.Sample:
+        x, weight, bias, activation = args
+        width = samples.static(x.shape[-1])
+        layer = sample_layer(weight, bias, samples.narrowed(weight.shape[0]), width)
+        # Without an activation CUDA would leave so many rows to cuBLAS.
+        options = (activation or int(backend == "cuda"),)
+        return samples.Sample((samples.like(x, 1, samples.ROWS, width), *layer), options)
 
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         x, weight, bias, activation = args

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fusedformer import backends
-from fusedformer.backends import REFERENCE
-from fusedformer.ops import tracing
+from fusedformer.backends import REFERENCE, TORCH
+from fusedformer.ops import first_use, tracing
 from fusedformer.ops.arguments import ArgumentError
+from fusedformer.ops.samples import Operand, Sample
 from fusedformer.ops.tracing import PLAIN_TENSORS, TRACED_TENSORS
+from fusedformer.reference.gradients import Gradients, Tensors, differentiate
 
-Tensors = tuple[Tensor, ...]
-Gradients = Sequence[Tensor | None]
-
+OPS: dict[str, "Op"] = {}
 _library = torch.library.Library("fusedformer", "FRAGMENT")
 
 
@@ -27,20 +28,33 @@ class Op:
 
     tensors: tuple[str, ...]  # a trailing "?" marks an optional one
     options: str  # in schema syntax
+    outputs = 1  # how many leading results every call has
     differentiable = 1  # how many leading results carry gradients; the rest only serve backward
 
     def reference(self, *args: Any) -> Tensors:
+        raise NotImplementedError
+
+    def on_torch(self, *args: Any) -> Tensors:
+        """With PyTorch's own fused operators."""
+        raise NotImplementedError
+
+    def sample(self, args: Sequence[Any], backend: str) -> Sample:
+        """A small input that needs the same kernels as `args`."""
         raise NotImplementedError
 
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         """Allocates the results for `kernels` to fill. `training` adds what backward needs."""
         raise NotImplementedError
 
-    def work(self, args: tuple[Any, ...]) -> int:
-        """A GPU's time for these arguments, in elements that it could read meanwhile."""
-        return args[0].numel()
+    def is_small(self, args: Sequence[Any]) -> bool:
+        """Whether launching this call takes a host longer than running it takes a GPU."""
+        return bool(args[0].numel() <= backends.SMALL)
 
-    def beyond_limits(self, backend: str, args: tuple[Any, ...]) -> str | None:
+    def table_entry(self, args: Sequence[Any], is_traced: bool = False) -> tuple[str, str]:
+        """Where in the table of GPU defaults this call is looked up. Traced sizes are not read."""
+        return self.name, backends.kind_of(args[0].dtype, not is_traced and self.is_small(args))
+
+    def beyond_limits(self, backend: str, args: Sequence[Any]) -> str | None:
         """Names what this backend's kernel cannot take about these arguments, if anything."""
         return None
 
@@ -66,11 +80,16 @@ class Op:
     def __init__(self, name: str) -> None:
         self.name = name
         self.arity = len(self.tensors)
+        names = [option.split()[-1] for option in self.options.split(", ") if option]
+        # Where there is dropout, its seed is the last tensor.
+        self._dropout_at = self.arity + names.index("dropout_p") if "dropout_p" in names else None
+        OPS[name] = self
         self._register()
         # Named for the op, which is what a result's grad_fn shows.
         self._function = type(name.title().replace("_", ""), (_EagerFunction,), {})
 
     def run(self, *args: Any) -> Sequence[Tensor]:
+        """The caller leaves the seed None: only our own dropout draws one."""
         first = args[0]
         active = tracing.active()
         traced, obstacle = (active.records_ops, active.needs_plain_ops) if active else (False, None)
@@ -88,21 +107,55 @@ class Op:
             if tensor.requires_grad:
                 training = torch.is_grad_enabled()
 
-        device = first.device
-        is_small = not (on_cpu or traced or obstacle) and self.work(args) <= backends.SMALL
-        able = () if obstacle else backends.candidates(self.name, device, first.dtype, is_small)
-        for backend in able:
-            if (obstacle := self.beyond_limits(backend, args)) is None:
-                break
-        else:
+        backend = None if obstacle else self.choose(args, training, traced)
+        if backend == TORCH:
+            return self.on_torch(*args)
+        args = self.with_seed(args)
+        if backend is None:
             if backends.forced is not None:
-                backends.fall_back(self.name, obstacle or f"{first.dtype} tensors on {device}")
-            return self._run_reference(device.type, args)
+                obstacle = obstacle or self.beyond_limits(backends.forced, args)
+                backends.fall_back(
+                    self.name, obstacle or f"{first.dtype} tensors on {first.device}"
+                )
+            return self._run_reference(first.device.type, args)
         if traced:
             return self._registered(*args, backend, training)
         if training:
             return self._function.apply(*args, self, backend)  # type: ignore[attr-defined]
         return self.forward(backends.kernels(backend), False, *args)
+
+    def choose(self, args: Sequence[Any], training: bool, traced: bool = False) -> str | None:
+        """The best backend that takes these arguments, or None for the reference."""
+        first = args[0]
+        name, kind = (self.name, None) if first.is_cpu else self.table_entry(args, traced)
+        for backend in backends.candidates(name, first.device, first.dtype, kind):
+            if backend in ("cpu", TORCH) or (
+                self.beyond_limits(backend, args) is None and self.is_sound(backend, args, training)
+            ):
+                return backend
+        return None
+
+    def is_sound(self, backend: str, args: Sequence[Any], training: bool) -> bool:
+        """A GPU kernel must pass a comparison with PyTorch first, unless it is forced."""
+        if backends.forced is not None:
+            return True
+        # A checkpoint's two passes must get the same backend, or their dropout masks could differ.
+        if self._dropout_at is not None and args[self._dropout_at] > 0:
+            training = True
+        use = self.name, backend, args[0].device, args[0].dtype, training, backends.uses_hopper
+        known = None if is_dynamo_compiling() else first_use.verdicts.get(use)  # type: ignore[call-overload]
+        if known is not None:
+            return known
+        operands, options = self.sample(args, backend)
+        return _passes(use, tuple(x and tuple(x) for x in operands), options)
+
+    def with_seed(self, args: Any) -> Any:
+        """The seed comes from torch's generator, outside the op, so that manual_seed,
+        checkpointing, torch.compile and graph capture treat it as they treat torch's dropout."""
+        if self._dropout_at is None or args[self._dropout_at] == 0:
+            return args
+        seed = torch.randint(2**63 - 1, (), device=args[0].device)
+        return *args[: self.arity - 1], seed, *args[self.arity :]
 
     def _run_reference(self, device_type: str, args: tuple[Any, ...]) -> Tensors:
         if device_type == "meta" or not torch.is_autocast_enabled(device_type):
@@ -187,6 +240,13 @@ class Op:
         )
 
 
+@tracing.constant_when_compiling
+def _passes(use: tuple[Any, ...], operands: tuple[Any, ...], options: tuple[Any, ...]) -> bool:
+    """Takes plain tuples, which is all that `torch.compile` can hand over."""
+    sample = Sample(tuple(x and Operand(*x) for x in operands), options)
+    return first_use.is_sound(OPS[use[0]], first_use.Use(*use), sample)
+
+
 class _EagerFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensors:
@@ -223,23 +283,3 @@ def _is_ordinary(grad: Tensor) -> bool:
         torch._C._are_functorch_transforms_active()
         or torch._C._functorch.is_legacy_batchedtensor(grad)
     )
-
-
-def differentiate(
-    function: Callable[..., Tensors], inputs: Sequence[Any], needs: Sequence[bool], grads: Gradients
-) -> Gradients:
-    """The gradients of `function`, themselves differentiable if gradients are being recorded."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Aliases keep apart the gradients of a tensor that is passed twice.
-        inputs = [x.view_as(x) if need else x for x, need in zip(inputs, needs, strict=True)]
-        pairs = zip(function(*inputs), grads, strict=False)
-        used = [(out, grad) for out, grad in pairs if grad is not None and out.requires_grad]
-    wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
-    if not used:
-        return [None] * len(needs)
-    outputs, incoming = zip(*used, strict=True)
-    found = iter(
-        torch.autograd.grad(outputs, wanted, incoming, create_graph=create_graph, allow_unused=True)
-    )
-    return [next(found) if need else None for need in needs]

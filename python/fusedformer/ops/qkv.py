@@ -4,10 +4,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer.ops import samples
 from fusedformer.ops.arguments import as_matrix, evenly_spaced, floating_shape
 from fusedformer.ops.autocast import autocast_lower
-from fusedformer.ops.linear import Product, check_layer, input_gradient, new_output, weight_gradient
-from fusedformer.ops.op import Gradients, Tensors
+from fusedformer.ops.linear import (
+    Product,
+    check_layer,
+    input_gradient,
+    new_output,
+    sample_layer,
+    weight_gradient,
+)
+from fusedformer.reference.gradients import Gradients, Tensors
 from fusedformer.reference.linear import linear as reference_linear
 
 
@@ -27,10 +35,19 @@ def qkv(x: Tensor, *parameters: Any) -> Sequence[Tensor]:
 class _Qkv(Product):
     tensors = ("x", "wq", "bq?", "wk", "bk?", "wv", "bv?")
     options = ""
-    differentiable = 3
+    outputs = differentiable = 3
 
     def reference(self, *args: Any) -> Tensors:
         return tuple(reference_linear(args[0], args[index], args[index + 1]) for index in (1, 3, 5))
+
+    on_torch = reference
+
+    def sample(self, args: Sequence[Any], backend: str) -> samples.Sample:
+        width = samples.static(args[0].shape[-1])
+        operands = [samples.like(args[0], 1, samples.ROWS, width)]
+        for weight, bias in zip(args[1::2], args[2::2], strict=True):
+            operands += sample_layer(weight, bias, samples.narrowed(weight.shape[0], 128), width)
+        return samples.Sample(tuple(operands), ())
 
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         x = args[0]

@@ -4,19 +4,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedformer.backends import torch_ops
+from fusedformer.ops import samples
 from fusedformer.ops.arguments import (
     as_grid,
+    check_dropout,
     check_mask,
     dense_like,
-    dropout_seed,
     floating_shape,
     without_causal_bias,
 )
 from fusedformer.ops.autocast import autocast_wider
 from fusedformer.ops.direct import direct_kernels
-from fusedformer.ops.op import Gradients, Op, Tensors
+from fusedformer.ops.op import Op
 from fusedformer.reference import softmax as reference
 from fusedformer.reference.dropout import dropout
+from fusedformer.reference.gradients import Gradients, Tensors
 from fusedformer.reference.precision import widened
 
 
@@ -46,8 +49,8 @@ def softmax(
     if len(shape) > 4:
         scores = as_grid(scores, shape[:-3])
         mask = None if mask is None else as_grid(mask, shape[:-3])
-    seed = dropout_seed("softmax", dropout_p, scores)
-    out = _softmax.run(scores, mask, seed, scale, is_causal, dropout_p)[0]
+    check_dropout("softmax", dropout_p)
+    out = _softmax.run(scores, mask, None, scale, is_causal, dropout_p)[0]
     return out.view(shape) if len(shape) > 4 else out
 
 
@@ -61,6 +64,16 @@ class _Softmax(Op):
 
     def reference(self, *args: Any) -> Tensors:
         return (reference.softmax(*args),)
+
+    def on_torch(self, *args: Any) -> Tensors:
+        return (torch_ops.softmax(*args[:2], *args[3:]),)
+
+    def sample(self, args: Sequence[Any], backend: str) -> samples.Sample:
+        scores, mask, _, _, is_causal, dropout_p = args
+        width = max(8, samples.narrowed(scores.shape[-1], 1 << 16))
+        p = samples.dropout(dropout_p)
+        rows = [samples.like(x, 1, 1, 5, width) for x in (scores, mask)]
+        return samples.Sample((*rows, samples.seed(p)), (0.5, is_causal, p))
 
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         scores, mask, seed, scale, is_causal, dropout_p = args

@@ -1,11 +1,15 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedformer.backends import cpu
-from fusedformer.ops.arguments import dropout_seed, invalid
+from fusedformer.backends import cpu, torch_ops
+from fusedformer.ops import samples
+from fusedformer.ops.arguments import check_dropout, invalid
 from fusedformer.ops.attention import (
+    SAMPLE_KEYS,
+    SAMPLE_QUERIES,
     Attention,
     check_groups,
     operand_shapes,
@@ -13,8 +17,9 @@ from fusedformer.ops.attention import (
     with_equal_heads,
 )
 from fusedformer.ops.autocast import autocast_lower
-from fusedformer.ops.op import Tensors
+from fusedformer.ops.op import Op
 from fusedformer.reference import varlen_attention as reference
+from fusedformer.reference.gradients import Tensors
 
 _OP = "varlen_attention"
 
@@ -42,6 +47,8 @@ def varlen_attention(
     """
     if torch._C._is_any_autocast_enabled():
         query, key, value = autocast_lower(query, key, value)
+        if getattr(relative_bias, "dtype", None) != torch.float32:
+            (relative_bias,) = autocast_lower(relative_bias)
     q, k, v = operand_shapes(_OP, query, key, value, 3)
     for name, x, shape in (("query", query, q), ("key", key, k), ("value", value, v)):
         if len(shape) != 3:
@@ -66,7 +73,7 @@ def varlen_attention(
             requirement = f"be a torch.float32 or {query.dtype} tensor of shape {table}"
             raise invalid(_OP, "relative_bias", requirement, relative_bias)
     key, value = with_equal_heads(key, value, q[1])
-    seed = dropout_seed(_OP, dropout_p, query)
+    check_dropout(_OP, dropout_p)
     return _varlen_attention.run(
         query,
         key,
@@ -74,7 +81,7 @@ def varlen_attention(
         relative_bias,
         cu_seq_q,
         cu_seq_k,
-        seed,
+        None,
         max_q,
         max_k,
         scale,
@@ -114,6 +121,35 @@ class _VarlenAttention(Attention):
         _check_offsets(args)
         resolved: Any = *args[:9], scale_for(args[0], args[9]), *args[10:]
         return (reference.varlen_attention(*resolved),)
+
+    def on_torch(self, *args: Any) -> Tensors:
+        _check_offsets(args)
+        options = *args[7:9], scale_for(args[0], args[9]), *args[10:]
+        return (torch_ops.varlen_attention(*args[:6], *options),)
+
+    def table_entry(self, args: Sequence[Any], is_traced: bool = False) -> tuple[str, str]:
+        query, key, _, table, cu_seq_q = args[:5]
+        count = cu_seq_q.shape[0] - 1
+        if not (is_traced or table is not None) and torch_ops.has_one_length(
+            query, key, count, *args[7:9]
+        ):
+            return super().table_entry(args)
+        return Op.table_entry(self, args, is_traced)
+
+    def sample(self, args: Sequence[Any], backend: str) -> samples.Sample:
+        query, key, value, table, cu_seq_q, cu_seq_k = args[:6]
+        max_q = 1 if samples.static(args[7]) == 1 else SAMPLE_QUERIES
+        tensors = [
+            samples.like(
+                x, n + (n + 1) // 2, samples.static(x.shape[1]), samples.static(x.shape[2])
+            )
+            for x, n in ((query, max_q), (key, SAMPLE_KEYS), (value, SAMPLE_KEYS))
+        ]
+        bias = samples.like(table, samples.static(query.shape[1]), max_q + SAMPLE_KEYS - 1)
+        layout = samples.offsets(cu_seq_q, max_q), samples.offsets(cu_seq_k, SAMPLE_KEYS)
+        p = samples.dropout(args[11])
+        operands = *tensors, bias, *layout, samples.seed(p)
+        return samples.Sample(operands, (max_q, SAMPLE_KEYS, None, args[10], p))
 
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         if kernels is not cpu:

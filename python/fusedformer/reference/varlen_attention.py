@@ -1,19 +1,28 @@
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedformer.reference.attention import attention
 from fusedformer.reference.precision import widened
 
 
-def _positions(cu_seq: Tensor, longest: int, tokens: int) -> Tensor:
+def positions(cu_seq: Tensor, longest: int, tokens: int) -> Tensor:
     """(sequences, longest) indices into the packed tokens, with `tokens` standing for padding."""
     cu_seq = cu_seq.long().clamp(0, tokens)
     index = cu_seq[:-1, None] + torch.arange(longest, device=cu_seq.device)
     return index.masked_fill(index >= cu_seq[1:, None], tokens)
 
 
-def _padded(x: Tensor, positions: Tensor) -> Tensor:
-    return torch.cat([x, x.new_zeros(1, *x.shape[1:])])[positions].transpose(1, 2)
+def score_bias(table: Tensor, max_q: int, max_k: int) -> Tensor:
+    """A table of relative positions as (heads, queries, keys)."""
+    query_index, key_index = (torch.arange(n, device=table.device) for n in (max_q, max_k))
+    return table[:, key_index - query_index[:, None] + max_q - 1]
+
+
+def padded(x: Tensor, at: Tensor) -> Tensor:
+    """(sequences, heads, longest, width), with zeros for padding."""
+    rows = F.pad(x, (0, 0, 0, 0, 0, 1)).index_select(0, at.flatten())
+    return rows.unflatten(0, at.shape).transpose(1, 2)
 
 
 def varlen_attention(
@@ -32,18 +41,16 @@ def varlen_attention(
 ) -> Tensor:
     """Pads, attends and packs again, without reading a value back from the device."""
     tokens, heads = query.shape[:2]
-    queries = _positions(cu_seq_q, max_q, tokens)
-    keys = _positions(cu_seq_k, max_k, key.shape[0])
+    queries = positions(cu_seq_q, max_q, tokens)
+    keys = positions(cu_seq_k, max_k, key.shape[0])
     mask = (keys < key.shape[0])[:, None, None, :]
     if relative_bias is not None:
-        query_index, key_index = (torch.arange(n, device=query.device) for n in (max_q, max_k))
-        bias = widened(relative_bias)[:, key_index - query_index[:, None] + max_q - 1]
-        mask = torch.where(mask, bias, -torch.inf)
+        mask = torch.where(mask, score_bias(widened(relative_bias), max_q, max_k), -torch.inf)
     dropout_rows = torch.arange(heads, device=query.device)[:, None] * tokens + queries[:, None, :]
     out = attention(
-        _padded(query, queries),
-        _padded(key, keys),
-        _padded(value, keys),
+        padded(query, queries),
+        padded(key, keys),
+        padded(value, keys),
         mask,
         seed,
         scale,
