@@ -63,8 +63,10 @@ format: $(VENV)/.lint
 
 bench: $(VENV)/.peers $(VENV)/.built
 	$(VENV)/bin/python -m fusedformer bench --no-models --json benchmarks/results/ops.json
-	for suite in inference training layers attention_memory tools families sweep scaling report; do \
+	for suite in inference training layers attention_memory tools families sweep scaling; do \
 		$(VENV)/bin/python benchmarks/$$suite.py || exit; done
+	$(VENV)/bin/python benchmarks/families.py --dtype bfloat16
+	$(VENV)/bin/python benchmarks/report.py
 
 # The build uses the environment's own torch, so that pip does not download a second one.
 # Of CUTLASS it needs only the headers.

@@ -15,6 +15,7 @@ import typer
 from rich import print
 
 import fusedformer as ff
+import onednn
 from common import RESULTS, save
 from fusedformer.cli.batches import sample_lengths, token_batch
 from fusedformer.cli.timing import race
@@ -50,22 +51,25 @@ NEW_TOKENS = 8
 def main(
     only: Annotated[list[str] | None, typer.Option(help="A model's name; may be repeated")] = None,
     rounds: int = 3,
-    output: Path = RESULTS / "families.json",
+    dtype: Annotated[str, typer.Option(help="float32 or bfloat16")] = "float32",
+    output: Path | None = None,
 ) -> None:
     transformers.logging.set_verbosity_error()
     results = []
     for name in only or MODELS:
         head, options = MODELS[name]
         cls = getattr(transformers, head)
-        stock = cls(cls.config_class(**options)).eval()
-        for dtype in ("float32", "bfloat16"):
-            fused = ff.fuse(copy.deepcopy(stock.to(getattr(torch, dtype))))
-            for row, call in workloads(stock):
-                seconds = race({"on": partial(call, fused), "off": partial(call, stock)}, rounds)
-                speedup = round(seconds["off"] / seconds["on"], 2)
-                results.append({"model": name, "dtype": dtype, **row, "speedup": speedup})
-                print(*results[-1].values())
-    save(output, results, ("transformers",))
+        stock = cls(cls.config_class(**options)).eval().to(getattr(torch, dtype))
+        models = {"fused": ff.fuse(copy.deepcopy(stock)), "unfused": stock}
+        if dtype == "float32":  # torch's bfloat16 products are oneDNN's anyway
+            models[onednn.NAME] = onednn.copy_of(stock)
+        for row, call in workloads(stock):
+            seconds = race({key: partial(call, model) for key, model in models.items()}, rounds)
+            fused = seconds.pop("fused")
+            speedups = {key: round(time / fused, 2) for key, time in seconds.items()}
+            results.append({"model": name, **row, "speedup": speedups})
+            print(*results[-1].values())
+    save(output or RESULTS / f"families-{dtype}.json", results, ("transformers",))
 
 
 def workloads(model: Any) -> Iterator[tuple[dict[str, Any], Callable[[Any], Any]]]:

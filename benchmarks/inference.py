@@ -1,5 +1,6 @@
 """bert-base inference against the peers and the machine's limit."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +42,21 @@ def main(
     Console(width=190).print(table)
 
 
+def fastest(settings: dict[str, peers.Runner], batch: peers.Batch) -> tuple[str, Callable[[], Any]]:
+    calls = {name: call for name, runner in settings.items() if (call := runner(batch))}
+    seconds = race(calls, rounds=2) if len(calls) > 1 else dict.fromkeys(calls, 0.0)
+    name = min(seconds, key=seconds.__getitem__)
+    return name, calls[name]
+
+
 @torch.inference_mode()
 def measure(
-    name: str, lengths: list[int], runners: dict[str, peers.Runner], rounds: int
+    name: str, lengths: list[int], runners: dict[str, dict[str, peers.Runner]], rounds: int
 ) -> dict[str, Any]:
     batch = token_batch(lengths)
     real = batch["attention_mask"].bool()
-    calls = {peer: runner(batch) for peer, runner in runners.items()}
+    best = {peer: fastest(settings, batch) for peer, settings in runners.items()}
+    calls = {peer: call for peer, (_, call) in best.items()}
     expected = calls["Hugging Face SDPA"]()[real]
     differences = {
         peer: (torch.as_tensor(call())[real] - expected).abs().max().item()
@@ -67,6 +76,7 @@ def measure(
         "limit_gflops": round(peak / 1e9),
         "share_of_limit": round(floor / seconds["fusedformer"], 3),
         "ms": {peer: round(time * 1e3, 2) for peer, time in seconds.items()},
+        "settings": {peer: setting for peer, (setting, _) in best.items()},
         "largest_difference": differences,
     }
 

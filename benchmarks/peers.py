@@ -1,11 +1,13 @@
 """The ways of running BERT on a CPU that fusedformer is compared with, all in float32."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ctranslate2
 import numpy as np
+import onnx
 import onnxruntime
 import openvino
 import torch
@@ -14,28 +16,62 @@ from torch import Tensor
 from transformers import AutoModel
 
 import fusedformer as ff
+import onednn
 from common import MODEL
 
 Batch = dict[str, Tensor]
-# Takes a batch and returns the call to time, which gives the last hidden state.
-Runner = Callable[[Batch], Callable[[], Any]]
+# Takes a batch and returns the call to time, which gives the last hidden state. A setting
+# that does not apply to the batch returns None.
+Runner = Callable[[Batch], Callable[[], Any] | None]
 
 PACKAGES = ("transformers", "onnxruntime", "openvino", "ctranslate2")
 
 
-def load_all(folder: Path) -> dict[str, Runner]:
-    """`folder` keeps the exported models from one run to the next."""
+def load_all(folder: Path) -> dict[str, dict[str, Runner]]:
+    """Each peer's settings, by name. `folder` keeps the exported models between runs."""
     folder.mkdir(parents=True, exist_ok=True)
     stock, exported = AutoModel.from_pretrained(MODEL), _export_onnx(folder)
+    fused = ff.fuse(AutoModel.from_pretrained(MODEL), skip_padding=True)
+    graphs = {"plain graph": exported, "fused attention": _optimise_onnx(exported, stock.config)}
     return {
-        "fusedformer": _pytorch(ff.fuse(AutoModel.from_pretrained(MODEL), skip_padding=True)),
-        "Hugging Face SDPA": _pytorch(stock),
-        "torch.compile": _pytorch(torch.compile(stock, dynamic=False)),
-        "ONNX Runtime": _onnx_runtime(exported),
-        "ONNX Runtime, optimised": _onnx_runtime(_optimise_onnx(exported)),
-        "OpenVINO": _openvino(exported),
-        "CTranslate2": _ctranslate2(folder / "ctranslate2"),
+        "fusedformer": {"skip_padding=True": _pytorch(fused)},
+        "Hugging Face SDPA": {"default": _pytorch(stock)},
+        onednn.NAME: {
+            "plain weights": _pytorch(onednn.copy_of(stock)),
+            "prepacked weights": _pytorch(onednn.copy_of(stock, prepacks=True)),
+        },
+        "torch.compile": {"static shapes": _pytorch(torch.compile(stock, dynamic=False))},
+        "ONNX Runtime": _also_split({name: _onnx_runtime(path) for name, path in graphs.items()}),
+        "OpenVINO": _also_split({"plain graph": _openvino(exported)}),
+        "CTranslate2": {"default": _ctranslate2(folder / "ctranslate2")},
     }
+
+
+def _also_split(runners: dict[str, Runner]) -> dict[str, Runner]:
+    return runners | {
+        f"{name}, sorted into batches of {size}": partial(_in_sorted_batches, runner, size)
+        for name, runner in runners.items()
+        for size in (1, 2, 4, 8, 16)
+    }
+
+
+def _in_sorted_batches(runner: Runner, size: int, batch: Batch) -> Callable[[], Any] | None:
+    """How a runtime that computes padding is best given texts of different lengths."""
+    lengths = batch["attention_mask"].sum(1)
+    if size >= len(lengths) or batch["attention_mask"].all():
+        return None
+    parts = [(rows.numpy(), int(lengths[rows].max())) for rows in lengths.argsort().split(size)]
+    calls: list[Any] = [
+        runner({name: x[rows, :length] for name, x in batch.items()}) for rows, length in parts
+    ]
+    out = np.zeros((*batch["input_ids"].shape, calls[0]().shape[-1]), np.float32)
+
+    def run() -> np.ndarray:
+        for (rows, length), call in zip(parts, calls, strict=True):
+            out[rows, :length] = call()
+        return out
+
+    return run
 
 
 def _pytorch(model: Any) -> Runner:
@@ -52,29 +88,32 @@ class _LastHiddenState(torch.nn.Module):
 
 
 def _export_onnx(folder: Path) -> Path:
-    path = folder / "bert.onnx"
+    """With the older exporter, in whose graph alone ONNX Runtime's optimiser finds attention."""
+    path = folder / "bert-opset17.onnx"
     if not path.exists():
         example = torch.ones(2, 9, dtype=torch.long), torch.ones(2, 9, dtype=torch.long).tril(6)
-        axes = {0: "batch", 1: "length"}
+        names = ["input_ids", "attention_mask"]
         torch.onnx.export(
             _LastHiddenState().eval(),
             example,
             path,
-            input_names=["input_ids", "attention_mask"],
-            dynamic_shapes=(axes, axes),
-            opset_version=18,
-            external_data=False,
+            input_names=names,
+            dynamic_axes={name: {0: "batch", 1: "length"} for name in names},
+            opset_version=17,
+            dynamo=False,
         )
     return path
 
 
-def _optimise_onnx(exported: Path) -> Path:
+def _optimise_onnx(exported: Path, config: Any) -> Path:
     """With the fusions of ONNX Runtime's own optimiser for Transformers."""
-    path = exported.with_name("bert-optimised.onnx")
+    path = exported.with_stem(f"{exported.stem}-optimised")
     if not path.exists():
-        optimize_model(str(exported), "bert", num_heads=12, hidden_size=768).save_model_to_file(
-            str(path)
-        )
+        sizes = {"num_heads": config.num_attention_heads, "hidden_size": config.hidden_size}
+        optimize_model(str(exported), "bert", **sizes).save_model_to_file(str(path))
+    fused = sum(node.op_type.endswith("Attention") for node in onnx.load(path).graph.node)
+    if fused != config.num_hidden_layers:
+        raise SystemExit(f"{path} has {fused} fused attentions, not {config.num_hidden_layers}")
     return path
 
 

@@ -17,19 +17,17 @@ OURS = "fusedformer"
 def main() -> None:
     suites = {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")}
     results = {name: suite["results"] for name, suite in suites.items()}
-    for row in results["inference"]:  # ONNX Runtime counts with the better of its two graphs
-        row["ms"]["ONNX Runtime"] = min(
-            row["ms"]["ONNX Runtime"], row["ms"].pop("ONNX Runtime, optimised")
-        )
     draw_chart(results["inference"])
     (memory,) = results["attention_memory"]
     sections = {
-        "machine": machine(suites["inference"]),
+        **{f"{name.replace('-', '_')}_machine": machine(suite) for name, suite in suites.items()},
+        "settings": settings_table(results["inference"]),
         "inference": inference_table(results["inference"]),
         "training": training_table(results["training"]),
         "sentences": sentences_table(results["tools"]),
         "generation": generation_table(results["tools"]),
-        "families": families_table(results["families"]),
+        "families_float32": families_table(results["families-float32"]),
+        "families_bfloat16": families_table(results["families-bfloat16"]),
         "sweep": sweep_table(results["sweep"]),
         "scaling": table(
             list(results["scaling"][0]), (row.values() for row in results["scaling"]), 2
@@ -75,14 +73,20 @@ def sweep_table(rows: list[dict[str, Any]]) -> str:
 
 def machine(suite: dict[str, Any]) -> str:
     facts = suite["environment"]
-    limits = [row["limit_gflops"] for row in suite["results"]]
-    versions = ", ".join(
-        f"{name} {facts[name]}"
-        for name in ("torch", "transformers", "onnxruntime", "openvino", "ctranslate2")
-    )
-    return (
-        f"{facts['processor']}, {facts['threads']} threads, {facts['in use']}; a measured limit of "
-        f"{min(limits)} to {max(limits)} GFLOP/s. {versions}."
+    packages = "torch", "transformers", "onnxruntime", "openvino", "ctranslate2"
+    versions = ", ".join(f"{name} {facts[name]}" for name in packages if name in facts)
+    peaks = [row["limit_gflops"] for row in suite["results"] if "limit_gflops" in row]
+    peak = f", a measured peak of {min(peaks)} to {max(peaks)} GFLOP/s" if peaks else ""
+    processor = f"{facts['processor']} with {facts['in use'].upper()}, {facts['threads']} threads"
+    return f"*{processor}{peak}; {versions}.*"
+
+
+def settings_table(rows: list[dict[str, Any]]) -> str:
+    names = [name for name in peers(rows[0]) if len({row["settings"][name] for row in rows}) > 1]
+    return table(
+        ["batch", *names],
+        ([row["workload"], *(row["settings"][name] for name in names)] for row in rows),
+        text_columns=1 + len(names),
     )
 
 
@@ -96,7 +100,7 @@ def speedups(row: dict[str, Any]) -> list[float]:
 
 def inference_table(rows: list[dict[str, Any]]) -> str:
     return table(
-        ["batch", OURS, *peers(rows[0]), "share of limit"],
+        ["batch", OURS, *peers(rows[0]), "share of peak FLOP/s"],
         (
             [
                 row["workload"],
@@ -130,9 +134,14 @@ def training_table(rows: list[dict[str, Any]]) -> str:
 
 def sentences_table(rows: list[dict[str, Any]]) -> str:
     return table(
-        ["model", "call", OURS, "unfused"],
+        ["model", "call", OURS, *peers(rows[0])],
         (
-            [row["model"], row["call"], f"{row['ms'][OURS]:.0f} ms", f"{speedups(row)[0]:.2f}×"]
+            [
+                row["model"],
+                row["call"],
+                f"{row['ms'][OURS] / 1e3:.1f} s",
+                *(f"{x:.2f}×" for x in speedups(row)),
+            ]
             for row in rows
             if "memory floor" not in row["ms"]
         ),
@@ -160,8 +169,10 @@ def generation_table(rows: list[dict[str, Any]]) -> str:
 def families_table(rows: list[dict[str, Any]]) -> str:
     cells: dict[tuple[str, str], list[str]] = {}
     for row in rows:
-        cells.setdefault((row["model"], row["call"]), []).append(f"{row['speedup']:.2f}×")
-    columns = dict.fromkeys(f"{row['dtype']}, {row['batch']}" for row in rows)
+        cells.setdefault((row["model"], row["call"]), []).append(
+            " / ".join(f"{x:.2f}×" for x in row["speedup"].values())
+        )
+    columns = dict.fromkeys(row["batch"] for row in rows)
     return table(
         ["model", "call", *columns], ([*key, *row] for key, row in cells.items()), text_columns=2
     )
@@ -191,7 +202,7 @@ def layers_table(rows: list[dict[str, Any]]) -> str:
 
 def draw_chart(rows: list[dict[str, Any]]) -> None:
     names = [OURS, *peers(rows[0])]
-    colours = ["#d1495b", "#9aa5b1", "#616e7c", "#00798c", "#30638e", "#edae49"]
+    colours = ["#d1495b", "#9aa5b1", "#7b8794", "#52606d", "#00798c", "#30638e", "#edae49"]
     figure, axes = plt.subplots(figsize=(10, 3.6), layout="constrained")
     width = 0.84 / len(names)
     for index, (name, colour) in enumerate(zip(names, colours, strict=True)):
@@ -202,9 +213,11 @@ def draw_chart(rows: list[dict[str, Any]]) -> None:
             axes.bar_label(bars, fmt="%.1f×", fontsize=9)
     axes.set_xticks(range(len(rows)), [row["workload"].replace(" of ", "\nof ") for row in rows])
     axes.set_ylabel("speed, relative to Hugging Face")
-    axes.set_title("bert-base inference on a CPU, float32", loc="left")
+    axes.set_title(
+        "bert-base inference on a CPU, float32; fusedformer with skip_padding=True", loc="left"
+    )
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False, fontsize=8)
     figure.savefig(RESULTS / "inference.png", dpi=110)
 
 

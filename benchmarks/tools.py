@@ -15,6 +15,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import fusedformer as ff
+import onednn
 from common import RESULTS, save
 from fusedformer.cli.batches import sample_lengths
 from fusedformer.cli.timing import race
@@ -62,11 +63,16 @@ def texts(kind: str, count: int, seed: int) -> list[str]:
     ]
 
 
-def contenders(model: Any, call: Callable[[Any], Any]) -> dict[str, Callable[[], Any]]:
+def variants(model: Any) -> dict[str, Any]:
     fused = ff.fuse(copy.deepcopy(model))
-    calls = {"fusedformer": partial(call, fused), "unfused": partial(call, model)}
-    torch.testing.assert_close(*(run() for run in calls.values()), rtol=0, atol=1e-4)
-    return calls
+    return {"fusedformer": fused, "unfused": model, onednn.NAME: onednn.copy_of(model)}
+
+
+def contenders(models: dict[str, Any], call: Callable[[Any], Any]) -> dict[str, Callable[[], Any]]:
+    expected = call(models["unfused"])
+    for name in models.keys() - {"unfused"}:
+        torch.testing.assert_close(call(models[name]), expected, rtol=0, atol=1e-4)
+    return {name: partial(call, model) for name, model in models.items()}
 
 
 def milliseconds(seconds: dict[str, float], steps: int = 1) -> dict[str, float]:
@@ -74,21 +80,17 @@ def milliseconds(seconds: dict[str, float], steps: int = 1) -> dict[str, float]:
 
 
 def encode(name: str, rounds: int, seed: int) -> Iterator[Row]:
-    model = SentenceTransformer(name, device="cpu")
-    workloads = {
-        "encode 128 sentences": texts("sentences", 128, seed),
-        "encode 48 sentences and 16 passages": texts("sentences", 48, seed)
-        + texts("passages", 16, seed),
-    }
-    for workload, batch in workloads.items():
-        calls = contenders(model, lambda model, batch=batch: model.encode(batch))
-        yield {"call": workload, "ms": milliseconds(race(calls, rounds))}
+    models = variants(SentenceTransformer(name, device="cpu"))
+    mixed = texts("sentences", 800, seed) + texts("pairs", 150, seed) + texts("passages", 50, seed)
+    contenders(models, lambda model: model.encode(mixed[::25]))
+    calls = {name: partial(model.encode, mixed) for name, model in models.items()}
+    yield {"call": "encode 1,000 mixed texts", "ms": milliseconds(race(calls, rounds, warm=True))}
 
 
 def predict(name: str, rounds: int, seed: int) -> Iterator[Row]:
-    pairs = [("who came to see the house", text) for text in texts("passages", 32, seed)]
-    calls = contenders(CrossEncoder(name, device="cpu"), lambda model: model.predict(pairs))
-    yield {"call": "predict 32 passages", "ms": milliseconds(race(calls, rounds))}
+    pairs = [("who came to see the house", text) for text in texts("passages", 100, seed)]
+    calls = contenders(variants(CrossEncoder(name, device="cpu")), lambda x: x.predict(pairs))
+    yield {"call": "rerank 100 passages", "ms": milliseconds(race(calls, rounds, warm=True))}
 
 
 def generate(name: str, rounds: int, exports: Path) -> Iterator[Row]:
@@ -97,10 +99,11 @@ def generate(name: str, rounds: int, exports: Path) -> Iterator[Row]:
     peer = ctranslate2_search(name, model, tokenizer, exports / name.replace("/", "-"))
     # As many bytes as a step's products read, through torch's fastest pass over memory.
     weights = torch.ones(weights_per_step(model))
+    models = variants(model)
     for search, beams in (("greedy", 1), ("4 beams", 4)):
         options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "num_beams": beams}
         options["pad_token_id"] = tokenizer.eos_token_id
-        calls = contenders(model, lambda model, given=inputs | options: model.generate(**given))
+        calls = contenders(models, lambda model, given=inputs | options: model.generate(**given))
         calls["CTranslate2"] = partial(peer, beams)
         calls["memory floor"] = lambda: [weights.dot(weights) for _ in range(NEW_TOKENS)]
         yield {"call": search, "ms": milliseconds(race(calls, rounds), NEW_TOKENS)}

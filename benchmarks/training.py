@@ -11,6 +11,7 @@ from rich.table import Table
 from transformers import AutoModelForSequenceClassification
 
 import fusedformer as ff
+import onednn
 from common import MODEL, RESULTS, encoder_operations, save
 from fusedformer.cli.batches import sample_lengths, token_batch
 from fusedformer.cli.timing import MultiplyAddLimit, race
@@ -22,6 +23,7 @@ def main(seed: int = 0, rounds: int = 5, output: Path = RESULTS / "training.json
     models = {
         "fusedformer": ff.fuse(fused),
         "Hugging Face SDPA": stock,
+        onednn.NAME: onednn.copy_of(stock),
         "torch.compile": torch.compile(stock, dynamic=False),
     }
     workloads = {
@@ -52,11 +54,14 @@ def measure(name: str, lengths: list[int], models: dict[str, Any], rounds: int) 
 
         return run
 
-    pair = [models[peer].eval() for peer in ("fusedformer", "Hugging Face SDPA")]
-    for model in pair:
-        step(model)()
-    for ours, theirs in zip(*(model.parameters() for model in pair), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-4)
+    gradients = {}
+    for peer in ("Hugging Face SDPA", "fusedformer", onednn.NAME):
+        step(models[peer].eval())()
+        gradients[peer] = {key: weight.grad for key, weight in models[peer].named_parameters()}
+        torch.testing.assert_close(
+            gradients[peer], gradients["Hugging Face SDPA"], rtol=1e-3, atol=1e-4
+        )
+    del gradients
 
     limit = MultiplyAddLimit()
     seconds = race(
@@ -67,7 +72,7 @@ def measure(name: str, lengths: list[int], models: dict[str, Any], rounds: int) 
         "workload": name,
         "lengths": lengths,
         "real_tokens": round(batch["attention_mask"].float().mean().item(), 3),
-        "floor_ms": round(3e3 * encoder_operations(pair[0].config, lengths) / peak),
+        "floor_ms": round(3e3 * encoder_operations(models["fusedformer"].config, lengths) / peak),
         "ms": {peer: round(time * 1e3) for peer, time in seconds.items()},
         "saved_mb": {peer: saved_megabytes(model, batch) for peer, model in models.items()},
     }
