@@ -1,6 +1,6 @@
 """Tile sizes by architecture, kernel, dtype and head size. Nothing is tuned in a user's process.
 
-benchmarks/tune_tiles.py rewrites tiles.json from measurements on a card.
+`python -m benchmarks.gpu adopt` rewrites tiles.json from measurements on a card.
 """
 
 import json

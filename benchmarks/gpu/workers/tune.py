@@ -1,26 +1,22 @@
-"""Regenerates this card's section of the Triton backend's table of tile sizes.
+"""Looks for better tile sizes in this card's section of the Triton backend's table.
 
-Each entry is improved one setting at a time, from its present value. A candidate must run the
-hungriest features too, and give the reference's answer. Check the new table with
-tests/triton_backend/test_compilation.py before you commit it.
+Each entry is a case, and is improved one setting at a time from its present value. A candidate must
+run the hungriest features too, and give the reference's answer.
 """
 
-import json
 import re
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-import typer
 from torch import Tensor
 
 import fusedformer as ff
+from benchmarks.gpu.worker import Case, Worker, probe_cuda
+from benchmarks.gpu.workers.timing import milliseconds, wait_to_time
 from fusedformer.triton import tiles
 from fusedformer.triton.launch import card
-from gpu_timing import milliseconds
 
 Entry = list[int] | None
 Work = Callable[[], list[Tensor]]
@@ -32,64 +28,57 @@ FIRST_PRODUCT = [64, 64, 4, 2, 32]
 WORTH_CHANGING = 0.97
 
 
-def main(
-    only: str = "half",
-    minutes: float = 8,
-    device: str = "cuda",
-    tiny: bool = False,
-    output: Path = tiles.PATH,
-) -> None:
-    """`only` is a regular expression for entries. No candidate is started after `minutes`."""
-    section = tiles.TABLE[card(torch.empty(0, device=device).device).architecture]
-    deadline = time.monotonic() + 60 * minutes
+def cases(worker: Worker) -> Iterator[Case]:
+    architecture = card(torch.empty(0, device=worker.device).device).architecture
+    section = tiles.TABLE[architecture]
+    wanted = "(forward half 64|linear half)$" if worker.rehearse else "half"
     # The commonest entries first, in case time runs out.
-    for name in sorted(
-        filter(re.compile(only).search, section),
-        key=lambda name: int("0" + re.sub(r".*\D", "", name)),
-    ):
-        if time.monotonic() > deadline:
-            print(f"{name}: not reached")
-            continue
-        before = section[name]
-        section[name] = tune(section, name, device, tiny, deadline)
-        print(f"{name}: {before} -> {section[name]}", flush=True)
-        text = json.dumps(tiles.TABLE, indent=1)
-        output.write_text(
-            re.sub(r"\[[^\]]*\]", lambda row: json.dumps(json.loads(row[0])), text) + "\n"
-        )
+    for name in sorted(filter(re.compile(wanted).search, section), key=_head_size):
+        facts = {"architecture": architecture, "before": section[name]}
+        yield Case(name, partial(tune, worker, section, name), facts=facts)
 
 
-def tune(section: dict[str, Entry], name: str, device: str, tiny: bool, deadline: float) -> Entry:
-    timed, hungriest = workloads(name, device, tiny)
+def _head_size(name: str) -> int:
+    last = name.split()[-1]
+    return int(last) if last.isdigit() else 0
+
+
+def tune(worker: Worker, section: dict[str, Entry], name: str) -> None:
+    """Notes each gain as it is found, so that running out of time loses none."""
+    timed, hungriest = workloads(name, worker.device, worker.rehearse)
     with ff.backend("reference"):
         expected = hungriest()
 
-    def measure(entry: Entry, to_beat: float = torch.inf) -> float:
+    def measure(entry: Entry) -> float:
         section[name] = entry
-        try:
-            with ff.backend("triton"):
-                duration = milliseconds(timed, device)
-                if duration < to_beat:
-                    for found, wanted in zip(hungriest(), expected, strict=True):
-                        torch.testing.assert_close(
-                            found, wanted, rtol=0, atol=0.05 * wanted.abs().max().item()
-                        )
-        except Exception as error:  # such as too little shared memory
-            print(f"  {entry}: {type(error).__name__}")
-            return torch.inf
-        return duration
+        with ff.backend("triton"):
+            for found, wanted in zip(hungriest(), expected, strict=True):
+                atol = 0.05 * wanted.abs().max().item()
+                torch.testing.assert_close(found, wanted, rtol=0, atol=atol)
+            timed()  # compiles
+            wait_to_time(worker)
+            return milliseconds(timed, worker.device)
 
-    best = section[name]
-    fastest, tried = measure(best), [best]
-    while time.monotonic() < deadline and (
-        untried := [x for x in neighbours(name, best) if x not in tried]
-    ):
-        tried.append(untried[0])
-        if (duration := measure(untried[0], fastest * WORTH_CHANGING)) < fastest * WORTH_CHANGING:
-            best, fastest = untried[0], duration
-        if tiny:
-            break
-    return best
+    best = before = section[name]
+    try:
+        fastest, tried = measure(best), [best]
+        worker.note(before_ms=fastest, best=best, best_ms=fastest)
+        while untried := [x for x in neighbours(name, best) if x not in tried]:
+            tried.append(candidate := untried[0])
+            worker.wait_to_prepare()
+            try:
+                duration = measure(candidate)
+            except Exception as error:  # such as too little shared memory
+                print(f"{candidate}: {type(error).__name__}")
+                probe_cuda()
+                duration = torch.inf
+            if duration < fastest * WORTH_CHANGING:
+                best, fastest = candidate, duration
+                worker.note(best=best, best_ms=fastest)
+            if worker.rehearse:
+                break
+    finally:
+        section[name] = before  # the next entry is tuned beside what the table holds
 
 
 def neighbours(name: str, entry: Entry) -> Iterator[Entry]:
@@ -151,4 +140,5 @@ def workloads(name: str, device: str, tiny: bool) -> tuple[Work, Work]:
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    worker = Worker()
+    worker.serve(cases(worker))

@@ -1,0 +1,1 @@
+"""Takes a bare card to results, and adopts them. docs/gpu-script.md describes it."""

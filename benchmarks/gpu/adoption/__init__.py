@@ -1,0 +1,1 @@
+"""From results to defaults and docs."""

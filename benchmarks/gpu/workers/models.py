@@ -1,0 +1,186 @@
+"""Fused against unfused bert-base, in bfloat16 and with random weights.
+
+The argument is "inference" or "training".
+"""
+
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+import fusedformer as ff
+from benchmarks.common import encoder_operations
+from benchmarks.gpu import contenders
+from benchmarks.gpu.results import Record
+from benchmarks.gpu.worker import Case, Worker
+from benchmarks.gpu.workers.answers import require_same
+from benchmarks.gpu.workers.compiled import SECONDS_TO_COMPILE, compile_afresh
+from benchmarks.gpu.workers.timing import measure_alone, warm_up
+from fusedformer.backends import cuda_library
+from fusedformer.cli.batches import sample_lengths, token_batch
+
+Batch = dict[str, Tensor]
+
+_TINY = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+}
+_LABELS = 64  # enough logits to compare, even for one query
+_MOST_TOKENS_IN_A_GRAPH = 4096
+_SAMPLES_AT_ONCE_IN_FLOAT32 = 16
+
+
+class Workload(NamedTuple):
+    name: str
+    shape: str  # "query", "ragged" or "dense", which have different targets
+    lengths: list[int]
+
+
+class NestedEncoder(nn.Module):
+    """The same arithmetic in `nn.TransformerEncoder`, whose fast path skips padding."""
+
+    def __init__(self, bert: Any) -> None:
+        super().__init__()
+        config = bert.config
+        sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
+        layer = nn.TransformerEncoderLayer(*sizes, activation="gelu", batch_first=True)
+        self.embeddings, self.pooler = bert.embeddings, bert.pooler
+        self.encoder = nn.TransformerEncoder(layer, config.num_hidden_layers, mask_check=False)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor]:
+        x = self.encoder(self.embeddings(input_ids), src_key_padding_mask=attention_mask == 0)
+        return (self.pooler(x),)
+
+
+def workloads(training: bool, tiny: bool) -> list[Workload]:
+    """Few enough that the workers compile them all, in both modes, in one round."""
+
+    def ragged(count: int, kind: str) -> Workload:
+        return Workload(f"{count} {kind}", "ragged", sample_lengths(kind, count, seed=0))
+
+    def dense(count: int, length: int) -> Workload:
+        if count == 1:
+            return Workload(f"1 query of {length} tokens", "query", [length])
+        return Workload(f"{count}×{length}", "dense", [length] * count)
+
+    if tiny:
+        return [ragged(2, "sentences") if training else dense(1, 5)]
+    both = [ragged(256, "pairs"), ragged(64, "passages"), dense(32, 128)]
+    if training:
+        return [*both, dense(32, 512)]
+    return [dense(1, 16), *both, dense(64, 512), dense(8, 128), dense(4, 64), dense(1, 128)]
+
+
+class Models:
+    def __init__(self, worker: Worker, training: bool) -> None:
+        self.worker, self.training = worker, training
+        self.config = transformers.BertConfig(
+            num_labels=_LABELS, **(_TINY if worker.rehearse else {})
+        )
+
+    def cases(self) -> Iterator[Case]:
+        loads = workloads(self.training, self.worker.rehearse)
+        pairs = [(load, name) for load in loads for name in self._uncompiled_contenders(load)]
+        # These take a minute each, so they come last and together.
+        pairs += [(load, name) for name in contenders.COMPILED for load in loads]
+        for load, name in pairs:
+            passes = 3 if self.training else 1
+            yield Case(
+                f"{load.name}: {name}",
+                partial(self._measure, load, name),
+                SECONDS_TO_COMPILE if name in contenders.COMPILED else 90,
+                {
+                    "workload": load.name,
+                    "contender": name,
+                    "shape": load.shape,
+                    "operations": passes * encoder_operations(self.config, load.lengths),
+                },
+            )
+
+    def _uncompiled_contenders(self, load: Workload) -> Iterator[str]:
+        yield from (contenders.FUSED, contenders.HUGGING_FACE)
+        if cuda_library.runs_hopper_products(torch.device(self.worker.device)):
+            yield contenders.HOPPER
+        if not self.training:
+            if sum(load.lengths) <= _MOST_TOKENS_IN_A_GRAPH:
+                yield contenders.GRAPHS
+            yield from (contenders.HUGGING_FACE_EAGER, contenders.NESTED)
+
+    def _measure(self, load: Workload, name: str) -> Record:
+        gc.collect()  # the last case's models and graphs
+        batch = {key: x.to(self.worker.device) for key, x in token_batch(load.lengths).items()}
+        model = self._contender(name)
+        step = partial(self._step, model, batch)
+        with ff.hopper_products() if name == contenders.HOPPER else nullcontext():
+            if name in contenders.OURS:  # still in evaluation mode, where no dropout differs
+                found = warm_up(step, self.worker.device)
+                self.worker.note(share_of_tolerance=self._compare(found, batch))
+                del found
+            model.train(self.training)
+            warm_up(step, self.worker.device)
+            return measure_alone(self.worker, step)
+
+    def _contender(self, name: str) -> Any:
+        model = self._load(attention="eager" if name == contenders.HUGGING_FACE_EAGER else "sdpa")
+        if name in contenders.OURS:
+            return ff.fuse(model, cuda_graphs=name == contenders.GRAPHS)
+        if name in contenders.COMPILED:
+            return compile_afresh(model, contenders.COMPILED[name], self.worker.rehearse)
+        if name == contenders.NESTED:
+            return NestedEncoder(model.bert).to(model.device, model.dtype)
+        return model
+
+    def _load(self, dtype: torch.dtype = torch.bfloat16, attention: str = "sdpa") -> Any:
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            self._checkpoint(), dtype=dtype, attn_implementation=attention
+        )
+        return model.to(self.worker.device)
+
+    @cache  # noqa: B019 (there is one instance)
+    def _checkpoint(self) -> Path:
+        torch.manual_seed(0)
+        folder = self.worker.folder / f"checkpoint-{os.getpid()}"
+        transformers.BertForSequenceClassification(self.config).bfloat16().save_pretrained(folder)
+        return folder
+
+    def _step(self, model: Any, batch: Batch) -> list[Tensor]:
+        """The logits, and in training each parameter's gradient."""
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch.set_grad_enabled(self.training):
+            logits = model(**batch)[0]
+            if not self.training:
+                return [logits]
+            return [logits.detach(), *torch.autograd.grad(logits.sum(), list(model.parameters()))]
+
+    def _compare(self, found: list[Tensor], batch: Batch) -> float:
+        unfused = self._load()
+        # A key's bias has no gradient but rounding.
+        names = ["logits", *(name for name, _ in unfused.named_parameters() if self.training)]
+        compared = [index for index, name in enumerate(names) if not name.endswith("key.bias")]
+        answers = found, self._step(unfused, batch), self._exact_step(batch)
+        return require_same(*([answer[index] for index in compared] for answer in answers))
+
+    def _exact_step(self, batch: Batch) -> list[Tensor]:
+        """In pieces, because several workers share the card's memory."""
+        model, logits, gradients = self._load(torch.float32), [], None
+        for start in range(0, len(batch["input_ids"]), _SAMPLES_AT_ONCE_IN_FLOAT32):
+            piece = {key: x[start:][:_SAMPLES_AT_ONCE_IN_FLOAT32] for key, x in batch.items()}
+            out, *grads = self._step(model, piece)
+            logits.append(out)
+            gradients = grads if gradients is None else list(map(torch.add, gradients, grads))
+        return [torch.cat(logits), *(gradients or ())]
+
+
+if __name__ == "__main__":
+    worker = Worker()
+    worker.serve(Models(worker, training=sys.argv[1] == "training").cases())
