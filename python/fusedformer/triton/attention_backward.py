@@ -11,6 +11,7 @@ import triton.language as tl
 
 from fusedformer.triton.attention_scores import (
     UNSPECIALIZED,
+    Place,
     dropped,
     key_range,
     locate,
@@ -29,10 +30,10 @@ from fusedformer.triton.softmax import normalizer, shift_for
 
 @triton.jit
 def _row_terms(
-    stats: Pointer, place: Bundle, queries: Tile, C: tl.constexpr
+    stats: Pointer, place: Place, queries: Tile, C: tl.constexpr
 ) -> tuple[Tile, Tile, Tile]:
     """What to subtract from scores, and what to multiply their exponentials by for P and for dS."""
-    at, inside = stats + (place[6] + queries) * 2, queries < place[4]
+    at, inside = stats + (place.flat_query + queries) * 2, queries < place.query_count
     total = tl.load(at + 1, inside, other=0.0)
     factor = normalizer(total)
     # For a lone key dP - delta is zero, but would be left with the rounding of two different sums.
@@ -51,7 +52,7 @@ def _tile(
     v: Tile,
     bias: Pointer,
     dropout: Bundle,
-    place: Bundle,
+    place: Place,
     queries: Tile,
     keys: Tile,
     shift: Tile,
@@ -101,7 +102,7 @@ def queries_kernel(
     )
     sizes = (max_q, max_k, total_q, total_k, bias_sample, bias_head, bias_query)
     place = locate(cu_seq_q, cu_seq_k, sizes, flat_head // C.heads, flat_head % C.heads, C)
-    begin, whole, end = key_range(bias, place, first_query, first_query * 0, place[5], C)
+    begin, whole, end = key_range(bias, place, first_query, first_query * 0, place.key_count, C)
     queries = first_query + tl.arange(0, C.rows)
     q, grad = (
         read(per_query(query, place, queries, False, C)),
@@ -125,7 +126,7 @@ def queries_kernel(
                 q, grad, k, v, bias, dropout, place, queries, keys, shift, scale, True, C
             )
             delta += tl.sum(weights * factor * grad_weights, 1)
-    tl.store(deltas + place[6] + queries, delta, queries < place[4])
+    tl.store(deltas + place.flat_query + queries, delta, queries < place.query_count)
 
     if grad_query is not None:
         total = tl.zeros((C.rows, C.padded_width), tl.float32)
@@ -206,7 +207,7 @@ def keys_kernel(
                 if (
                     C.bias == "keys"
                 ):  # which, unlike the others, is not zero for a query past the end
-                    scores = tl.where(across < place[4], scores, 0.0)
+                    scores = tl.where(across < place.query_count, scores, 0.0)
                 weights = power(scores - shift, C)
                 if grad_value is not None:
                     used = dropped(weights * factor, dropout, place, across, down)
@@ -215,7 +216,9 @@ def keys_kernel(
                     )
                 if grad_key is not None:
                     grad_weights = dropped(row_products(v, grad, C), dropout, place, across, down)
-                    delta = tl.load(deltas + place[6] + across, across < place[4], other=0.0)
+                    delta = tl.load(
+                        deltas + place.flat_query + across, across < place.query_count, other=0.0
+                    )
                     grad_scores = weights * grad_factor * (grad_weights - delta)
                     key_total = tl.dot(
                         grad_scores.to(k.dtype), q, key_total, input_precision=C.precision
@@ -286,9 +289,9 @@ def bias_kernel(
     for sequence in range(owner // own_heads, sequences, own_samples):
         for head in range(owner % own_heads, C.heads, own_heads):
             place = locate(cu_seq_q, cu_seq_k, sizes, sequence, head, C)
-            count = tl.minimum(steps, tl.cdiv(place[4], C.rows) - query_tile)
+            count = tl.minimum(steps, tl.cdiv(place.query_count, C.rows) - query_tile)
             if C.bias == "relative":
-                count = tl.minimum(count, tl.cdiv(place[5], C.cols) - key_tile)
+                count = tl.minimum(count, tl.cdiv(place.key_count, C.cols) - key_tile)
             for step in range(count):
                 queries = (query_tile + step) * C.rows + tl.arange(0, C.rows)
                 keys = (key_tile + (step if C.bias == "relative" else 0)) * C.cols + tl.arange(
@@ -306,8 +309,8 @@ def bias_kernel(
                 weights, grad_weights = _tile(
                     q, grad, k, v, bias, dropout, place, queries, keys, shift, scale, True, C
                 )
-                inside = queries[:, None] < place[4]
-                delta = tl.load(deltas + place[6] + queries[:, None], inside, other=0.0)
+                inside = queries[:, None] < place.query_count
+                delta = tl.load(deltas + place.flat_query + queries[:, None], inside, other=0.0)
                 total += tl.where(inside, weights * grad_factor * (grad_weights - delta), 0.0)
 
     row = tl.arange(0, C.rows)[:, None]

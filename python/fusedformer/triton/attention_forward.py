@@ -50,9 +50,9 @@ def forward_kernel(
     place = locate(cu_seq_q, cu_seq_k, sizes, flat_head // C.heads, flat_head % C.heads, C)
     if pieces is None:
         first_query = (parts - 1 - part) * C.rows  # the longest causal rows start first
-        begin, whole, end = key_range(bias, place, first_query, part * 0, place[5], C)
+        begin, whole, end = key_range(bias, place, first_query, part * 0, place.key_count, C)
     else:
-        first_query, share = part * 0, tl.cdiv(place[5], parts * C.cols) * C.cols
+        first_query, share = part * 0, tl.cdiv(place.key_count, parts * C.cols) * C.cols
         begin, whole, end = key_range(bias, place, first_query, part * share, (part + 1) * share, C)
 
     queries = first_query + tl.arange(0, C.rows)
@@ -82,8 +82,10 @@ def forward_kernel(
         write(per_query(out, place, queries, True, C), gathered * normalizer(total)[:, None])
         if stats is not None:
             # Stored apart: one log-sum-exp would lose the sum beside a score of finfo.min.
-            tl.store(stats + (place[6] + queries) * 2, largest, queries < place[4])
-            tl.store(stats + (place[6] + queries) * 2 + 1, total, queries < place[4])
+            tl.store(stats + (place.flat_query + queries) * 2, largest, queries < place.query_count)
+            tl.store(
+                stats + (place.flat_query + queries) * 2 + 1, total, queries < place.query_count
+            )
     else:
         piece = pieces + tl.program_id(0).to(tl.int64) * (C.padded_value_width + 4) + queries * 0
         tl.store(piece, largest, queries == 0)
@@ -122,5 +124,5 @@ def combine_kernel(
         tl.sum(gathered * factors, 0, keep_dims=True) * normalizer(total),
     )
     if stats is not None:
-        tl.store(stats + (place[6] + only) * 2, largest, only < place[4])
-        tl.store(stats + (place[6] + only) * 2 + 1, total, only < place[4])
+        tl.store(stats + (place.flat_query + only) * 2, largest, only < place.query_count)
+        tl.store(stats + (place.flat_query + only) * 2 + 1, total, only < place.query_count)

@@ -34,6 +34,20 @@ class Config(NamedTuple):
     lone_sum: float
 
 
+class Place(NamedTuple):
+    """Where one head of one sequence lies."""
+
+    sample: Int  # 0 in packed input
+    head: Int
+    query_start: Int  # the first token, which is 0 in dense input
+    key_start: Int
+    query_count: Int
+    key_count: Int
+    flat_query: Int  # the first query's number among all heads', for dropout and the statistics
+    bias_start: Int
+    bias_stride: Int  # from one query to the next
+
+
 @triton.jit
 def _span(cu_seq: Pointer, sequence: Int, longest: Int, total: Int) -> tuple[Int, Int]:
     """A sequence's first token and length. Offsets are clamped, so bad ones stay in bounds."""
@@ -49,21 +63,28 @@ def _span(cu_seq: Pointer, sequence: Int, longest: Int, total: Int) -> tuple[Int
 @triton.jit
 def locate(
     cu_seq_q: Pointer, cu_seq_k: Pointer, sizes: Bundle, sequence: Int, head: Int, C: tl.constexpr
-) -> Bundle:
-    """A head's `place`: its sample, index, first query and key, their counts, the flat number of
-    its first query (for dropout and the statistics), and its bias's offset and row stride."""
+) -> Place:
     max_q, max_k, total_q, total_k, bias_sample, bias_head, bias_query = sizes
     sequence, head = tl.cast(sequence, tl.int64), tl.cast(head, tl.int64)
-    first_q, count_q = _span(cu_seq_q, sequence, max_q, total_q)
-    first_k, count_k = _span(cu_seq_k, sequence, max_k, total_k)
+    query_start, query_count = _span(cu_seq_q, sequence, max_q, total_q)
+    key_start, key_count = _span(cu_seq_k, sequence, max_k, total_k)
     sample = sequence if cu_seq_q is None else sequence * 0
     bias_start = sample * bias_sample + head * bias_head
     if C.bias == "matrix":  # changes nothing, and shows the compiler that it can use wide loads
         bias_start, bias_query = bias_start // 16 * 16, bias_query // 16 * 16
     elif C.bias == "relative":
         bias_start += max_q - 1
-    flat = (sample * C.heads + head) * total_q + first_q
-    return sample, head, first_q, first_k, count_q, count_k, flat, bias_start, bias_query
+    return Place(
+        sample=sample,
+        head=head,
+        query_start=query_start,
+        key_start=key_start,
+        query_count=query_count,
+        key_count=key_count,
+        flat_query=(sample * C.heads + head) * total_q + query_start,
+        bias_start=bias_start,
+        bias_stride=bias_query,
+    )
 
 
 @triton.jit
@@ -88,34 +109,34 @@ def _addresses(
 
 @triton.jit
 def per_query(
-    tensor: Bundle, place: Bundle, queries: Tile, VALUES: tl.constexpr, C: tl.constexpr
+    tensor: Bundle, place: Place, queries: Tile, VALUES: tl.constexpr, C: tl.constexpr
 ) -> tuple[Tile, Tile]:
     """Addresses, and which exist, in a tensor as wide as the values or else as the keys."""
     return _addresses(
         tensor,
-        place[0],
-        place[1],
+        place.sample,
+        place.head,
         queries,
-        place[4],
+        place.query_count,
         C.value_width if VALUES else C.width,
         C.padded_value_width if VALUES else C.padded_width,
-        place[2],
+        place.query_start,
     )
 
 
 @triton.jit
 def per_key(
-    tensor: Bundle, place: Bundle, keys: Tile, VALUES: tl.constexpr, C: tl.constexpr
+    tensor: Bundle, place: Place, keys: Tile, VALUES: tl.constexpr, C: tl.constexpr
 ) -> tuple[Tile, Tile]:
     return _addresses(
         tensor,
-        place[0],
-        place[1] // C.group,
+        place.sample,
+        place.head // C.group,
         keys,
-        place[5],
+        place.key_count,
         C.value_width if VALUES else C.width,
         C.padded_value_width if VALUES else C.padded_width,
-        place[3],
+        place.key_start,
     )
 
 
@@ -130,17 +151,17 @@ def write(tile: Bundle, values: Tile) -> None:
 
 
 @triton.jit
-def _load_bias(bias: Pointer, place: Bundle, queries: Tile, keys: Tile, C: tl.constexpr) -> Tile:
-    count_q, count_k = place[4], place[5]
+def _load_bias(bias: Pointer, place: Place, queries: Tile, keys: Tile, C: tl.constexpr) -> Tile:
+    key_count = place.key_count
     if C.bias == "keys":
-        values = tl.load(bias + place[7] + keys, keys < count_k, other=0)
+        values = tl.load(bias + place.bias_start + keys, keys < key_count, other=0)
     else:
         if C.bias == "matrix":
-            at = bias + place[7] + queries.to(tl.int64) * place[8] + keys
-            count_k = tl.cdiv(count_k, 16) * 16
+            at = bias + place.bias_start + queries.to(tl.int64) * place.bias_stride + keys
+            key_count = tl.cdiv(key_count, 16) * 16
         else:
-            at = bias + place[7] + (keys - queries)
-        values = tl.load(at, (queries < count_q) & (keys < count_k), other=0)
+            at = bias + place.bias_start + (keys - queries)
+        values = tl.load(at, (queries < place.query_count) & (keys < key_count), other=0)
     return (
         tl.where(values != 0, 0.0, -float("inf"))
         if values.dtype == tl.uint8
@@ -150,24 +171,26 @@ def _load_bias(bias: Pointer, place: Bundle, queries: Tile, keys: Tile, C: tl.co
 
 @triton.jit
 def _is_hidden(
-    bias: Pointer, place: Bundle, first_query: Int, first_key: Int, C: tl.constexpr
+    bias: Pointer, place: Place, first_query: Int, first_key: Int, C: tl.constexpr
 ) -> Int:
     queries = (first_query + tl.arange(0, C.rows))[:, None]
     keys = (first_key // C.cols * C.cols + tl.arange(0, C.cols))[None, :]
-    visible = (_load_bias(bias, place, queries, keys, C) != -float("inf")) & (keys < place[5])
+    visible = (_load_bias(bias, place, queries, keys, C) != -float("inf")) & (
+        keys < place.key_count
+    )
     if C.bias != "keys":
-        visible = visible & (queries < place[4])
+        visible = visible & (queries < place.query_count)
     return tl.max(visible.to(tl.int32)) == 0
 
 
 @triton.jit
 def key_range(
-    bias: Pointer, place: Bundle, first_query: Int, begin: Int, end: Int, C: tl.constexpr
+    bias: Pointer, place: Place, first_query: Int, begin: Int, end: Int, C: tl.constexpr
 ) -> tuple[Int, Int, Int]:
     """The keys, of [begin, end), that a tile of queries can see, without hidden tiles at either
     end. The middle result is where tiles start to need the causal mask or the bounds."""
-    whole = place[5] // C.cols * C.cols
-    end = tl.minimum(end, tl.where(first_query < place[4], place[5], 0))
+    whole = place.key_count // C.cols * C.cols
+    end = tl.minimum(end, tl.where(first_query < place.query_count, place.key_count, 0))
     if C.causal:
         end = tl.minimum(end, first_query + C.rows)
         whole = tl.minimum(whole, first_query // C.cols * C.cols)
@@ -181,10 +204,10 @@ def key_range(
 
 @triton.jit
 def query_range(
-    bias: Pointer, place: Bundle, first_key: Int, C: tl.constexpr
+    bias: Pointer, place: Place, first_key: Int, C: tl.constexpr
 ) -> tuple[Int, Int, Int]:
     """The same for the queries that can see a tile of keys. The causal mask ends in the middle."""
-    begin, end = first_key * 0, tl.where(first_key < place[5], place[4], 0)
+    begin, end = first_key * 0, tl.where(first_key < place.key_count, place.query_count, 0)
     if C.causal:
         begin = first_key // C.rows * C.rows
     if C.bias == "keys":
@@ -218,7 +241,7 @@ def row_products(a: Tile, b: Tile, C: tl.constexpr) -> Tile:
 def scores_from(
     products: Tile,
     bias: Pointer,
-    place: Bundle,
+    place: Place,
     queries: Tile,
     keys: Tile,
     scale: Float,
@@ -231,7 +254,7 @@ def scores_from(
     else:
         scores = products * scale + _load_bias(bias, place, queries, keys, C)
     if EDGE:
-        visible = keys < place[5]
+        visible = keys < place.key_count
         if C.causal:
             visible = visible & (keys <= queries)
         scores = tl.where(visible, scores, -float("inf"))
@@ -245,7 +268,7 @@ def power(x: Tile, C: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def dropped(x: Tile, dropout: Bundle, place: Bundle, queries: Tile, keys: Tile) -> Tile:
+def dropped(x: Tile, dropout: Bundle, place: Place, queries: Tile, keys: Tile) -> Tile:
     if dropout is not None:
-        x *= keep_factor(dropout, place[6] + queries, keys)
+        x *= keep_factor(dropout, place.flat_query + queries, keys)
     return x
