@@ -64,9 +64,10 @@ format: $(VENV)/.lint
 bench: $(VENV)/.peers $(VENV)/.built
 	$(VENV)/bin/python -m fusedformer bench --no-models --json benchmarks/results/ops.json
 	for suite in inference training layers attention_memory tools families sweep scaling; do \
-		$(VENV)/bin/python benchmarks/$$suite.py || exit; done
-	$(VENV)/bin/python benchmarks/families.py --dtype bfloat16
-	$(VENV)/bin/python benchmarks/report.py
+		$(VENV)/bin/python -m benchmarks.cpu.$$suite || exit; done
+	$(VENV)/bin/python -m benchmarks.cpu.families --dtype bfloat16
+	$(VENV)/bin/python -m benchmarks.cpu.launch_overhead $(if $(shell command -v nvcc),--emulator)
+	$(VENV)/bin/python -m benchmarks.cpu.report
 
 # The build uses the environment's own torch, so that pip does not download a second one.
 # Of CUTLASS it needs only the headers.

@@ -8,6 +8,32 @@
 namespace py = pybind11;
 using namespace ff::cpu;
 
+namespace {
+
+// Whether the dicts hold the very objects in `expected`, or objects of those types. That has each
+// dict's size, and then its values, of which Ellipsis matches any.
+bool holds_values(const py::list& tables, const py::list& expected, bool by_type) {
+  const py::ssize_t count = PyList_GET_SIZE(expected.ptr());
+  py::ssize_t next = 0;
+  for (const py::handle table : tables) {
+    if (!PyDict_Check(table.ptr()) || next == count) return false;
+    const py::ssize_t size = PyDict_GET_SIZE(table.ptr());
+    if (size != PyLong_AsSsize_t(PyList_GET_ITEM(expected.ptr(), next++)) || next + size > count) {
+      PyErr_Clear();
+      return false;
+    }
+    PyObject* value;
+    for (py::ssize_t at = 0; size > 0 && PyDict_Next(table.ptr(), &at, nullptr, &value);) {
+      const PyObject* wanted = PyList_GET_ITEM(expected.ptr(), next++);
+      if (by_type) value = reinterpret_cast<PyObject*>(Py_TYPE(value));
+      if (value != wanted && wanted != Py_Ellipsis) return false;
+    }
+  }
+  return next == count;
+}
+
+}  // namespace
+
 PYBIND11_MODULE(_C, m) {
   m.attr("compiler") = FF_COMPILER;
   m.attr("torch_headers") = FF_TORCH_VERSION;
@@ -21,6 +47,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("active_instruction_set", [] { return active_instruction_set().name; });
   m.def("select_instruction_set", &select_instruction_set);
   m.def("has_avx512_bf16", &has_avx512_bf16);
+  m.def("holds_values", &holds_values);
   m.def("has_amx", &has_amx);
   m.def("multiply_add_loop",
         [](ff::Index iterations) { return kernels().multiply_add_loop(iterations); });

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "python" / "fusedformer"
 # A folder may import from itself and from those before it.
-ORDER = ["_C", "reference", "backends", "triton", "ops", "nn", "models", "cli"]
+ORDER = ["_C", "reference", "backends", "triton", "ops", "layers", "nn", "models", "cli"]
 MAY_INCLUDE = {
     "common": {"common"},
     "cpu": {"common", "cpu"},
@@ -30,17 +30,28 @@ def imports(path):
 
 @pytest.mark.parametrize("folder", ORDER[1:])
 def test_a_folder_imports_only_those_below_it(folder):
-    used = {name[0] for path in (PACKAGE / folder).glob("*.py") for name in imports(path)}
+    used = {name[0] for path in (PACKAGE / folder).rglob("*.py") for name in imports(path)}
     assert used
     assert used <= set(ORDER[: ORDER.index(folder) + 1])
 
 
 def test_no_files_import_each_other_in_a_circle():
-    files = {(path.parent.name, path.stem): path for path in PACKAGE.glob("*/*.py")}
+    files = {
+        tuple(x for x in path.relative_to(PACKAGE).with_suffix("").parts if x != "__init__"): path
+        for path in PACKAGE.glob("*/**/*.py")
+    }
+
+    def file_of(name):
+        return next(
+            (tuple(name[:n]) for n in range(len(name), 0, -1) if tuple(name[:n]) in files), None
+        )
+
+    # A package's own __init__ runs before its files whatever they import.
     graph = {
-        file: {tuple(name[:2]) for name in imports(path)} & files.keys()
+        file: {x for x in map(file_of, imports(path)) if x and x != file[: len(x)]}
         for file, path in files.items()
     }
+    assert ("models", "families", "bert") in graph[("models", "families")]
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files)
 
 

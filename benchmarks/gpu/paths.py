@@ -5,7 +5,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 # Runs a module under the tests' Triton interpreter. Triton's own computes bfloat16 wrongly.
-INTERPRETER = "tests/interpreter.py"
+INTERPRETER = "tests/support/interpreter.py"
 OWN_TESTS = "tests/test_gpu_script*.py"
 REHEARSED_TESTS = "tests/ops/test_linear_few_rows.py"
 KERNEL_VARIANT_TESTS = "tests/cuda_backend/test_kernel_variants.py"

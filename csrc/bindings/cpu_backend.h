@@ -19,8 +19,9 @@ class Backend {
 
   explicit Backend(const Tensor&) {}
 
-  // The dispatcher comes here only if every tensor is on the CPU.
-  static void require_device(const char*, const Tensor&) {}
+  static void require_device(const char* name, const Tensor& tensor) {
+    require(tensor.is_cpu(), name, "is on another device");
+  }
   static void prepare_output(void* data, Index bytes) { cpu::prepare_output(data, bytes); }
 
   Offsets offsets(const char* name, const Tensor& given, Index tokens, Index longest) {
@@ -36,7 +37,7 @@ class Backend {
   void run(const Linear& args) { cpu::kernels().linear(args); }
   void run(const ActivationForward& args) { cpu::kernels().activation_forward(args); }
   void run(const ActivationBackward& args) { cpu::kernels().activation_backward(args); }
-  void run(const EncoderLayer& args) { cpu::kernels().encoder_layer(args); }
+  void run(const Layers& args) { cpu::kernels().layers(args); }
 
  private:
   std::vector<std::vector<Index>> checked_offsets_;

@@ -38,7 +38,8 @@ Backend::Backend(const Tensor& first) : first_(first) {
 }
 
 void Backend::require_device(const char* name, const Tensor& tensor) {
-  require(tensor.get_device_index() == device_of_call, name, "is on another device");
+  const bool is_there = device_of_call < 0 ? tensor.is_cpu() : tensor.is_cuda();
+  require(is_there && tensor.get_device_index() == device_of_call, name, "is on another device");
 }
 
 // torch's allocator reuses memory in stream order, so it may be freed while the kernels still run.

@@ -137,44 +137,43 @@ struct Dense {
 struct Norm {
   Matrix weight, bias;
   float eps;
+  bool centered;
+};
+
+// x + body(x), with its norm before the body or after the addition.
+struct Sublayer {
+  enum Body { kSelfAttention, kCrossAttention, kFeedForward };
+
+  Body body;
+  Norm norm;
+  bool norm_first;
+  Dense inputs[3];  // queries, keys and values; or the expansion, and any gate
+  Dense output;
+  Activation activation;
+  Index head_size;
+  float scale;
+  bool is_causal;
+  MatrixGrid mask;
+  Matrix relative_bias;  // (heads, 2 * length - 1)
 };
 
 // The rows of x are `sequences` of `length` tokens each, or of at most that many, cut by `offsets`.
-struct EncoderLayer {
-  Matrix x, out;
-  Dense query, key, value, output, expand, contract;
-  Norm norm1, norm2;
-  MatrixGrid mask;
-  Matrix relative_bias;  // (heads, 2 * length - 1)
+struct Layers {
+  Matrix x, memory, out;
+  const Sublayer* sublayers;
+  Index count, widest_attention, widest_feed_forward;
   Offsets offsets;
-  Index sequences, length, head_size;
-  float scale;
-  bool is_causal, norm_first;
-  Activation activation;
+  Index sequences, length;
+  // From this self-attention on, only each sequence's first token is computed. Negative for none.
+  Index pooled;
+  Offsets first_offsets;  // 0, 1, 2, ...
+};
 
-  // For `count` sequences from `first` on, given their projections. The result replaces the
-  // queries.
-  FF_INLINE Attention self_attention(Index first, Index count, const Matrix& queries,
-                                     const Matrix& keys, const Matrix& values) const {
-    const Index samples = offsets ? 1 : count, rows = queries.rows / samples;
-    const auto by_heads = [&](const Matrix& all) __attribute__((always_inline)) {
-      return MatrixGrid{all.block(0, 0, rows, head_size), samples, all.cols / head_size,
-                        rows * all.row_stride, head_size};
-    };
-    Attention args{};
-    args.query = args.out = by_heads(queries);
-    args.key = by_heads(keys);
-    args.value = by_heads(values);
-    args.mask = mask;
-    args.mask.first = mask.at(first, 0);
-    args.relative_bias = relative_bias;
-    args.query_offsets = args.key_offsets = offsets.from(first);
-    args.sequences = count;
-    args.max_queries = args.max_keys = length;
-    args.scale = scale;
-    args.is_causal = is_causal;
-    return args;
-  }
+// Copies the first row of each of out.rows sequences.
+struct FirstRows {
+  Matrix x, out;
+  Offsets offsets;
+  Index length;
 };
 
 }  // namespace ff

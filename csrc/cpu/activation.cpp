@@ -121,4 +121,19 @@ void activation_backward(const ActivationBackward& args) {
   grad_bias.write();
 }
 
+void sum_columns(const Matrix& x, const Matrix& out) {
+  const Index workers = workers_for_elements(x), height = strip_rows(x);
+  const ColumnSums sums(out, workers);
+  parallel(workers, [&](Index worker) {
+    const Buffer buffer(height, x.cols);
+    const Range mine = share(x.rows, worker, workers);
+    for (Index row = mine.begin; row < mine.end; row += height) {
+      const Index rows = min(height, mine.end - row);
+      sums.add(
+          worker, row, rows, [](Vec g) { return g; }, view_block(x.row_range(row, rows), buffer));
+    }
+  });
+  sums.write();
+}
+
 }  // namespace ff::cpu::FF_ISA

@@ -11,9 +11,10 @@ extern const Kernels kKernels{
     add_norm_backward,
     linear,
     feed_forward,
-    encoder_layer,
+    layers,
     activation_forward,
     activation_backward,
+    sum_columns,
     multiply_add_loop,
 };
 

@@ -13,9 +13,10 @@ void add_norm_forward(const AddNormForward& args);
 void add_norm_backward(const AddNormBackward& args);
 void linear(const Linear& args);
 void feed_forward(const FeedForward& args);
-void encoder_layer(const EncoderLayer& args);
+void layers(const Layers& args);
 void activation_forward(const ActivationForward& args);
 void activation_backward(const ActivationBackward& args);
+void sum_columns(const Matrix& x, const Matrix& out);
 
 // Multiplies and adds in registers on every thread, and returns the operations done. Timing it
 // gives the machine's limit.

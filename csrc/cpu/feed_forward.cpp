@@ -25,8 +25,7 @@ void feed_forward(const FeedForward& args) {
                              .dropout = args.dropout,
                              .first_row = row}};
     linear({tile(args.x), &expand, 1});
-    const Projection contract{
-        args.w2, {.out = tile(args.out), .bias = args.b2, .residual = tile(args.residual)}};
+    const Projection contract{args.w2, {.out = tile(args.out), .bias = args.b2}};
     linear({hidden, &contract, 1});
   });
 }

@@ -8,7 +8,6 @@ namespace ff::cpu {
 struct FeedForward {
   Matrix x, w1, b1, w2, b2, up, out;
   Matrix pre_activation, gate;  // optional, for backward
-  Matrix residual = {};
   Activation activation;
   Dropout dropout;
 };
@@ -22,9 +21,10 @@ struct Kernels {
   void (*add_norm_backward)(const AddNormBackward&);
   void (*linear)(const Linear&);
   void (*feed_forward)(const FeedForward&);
-  void (*encoder_layer)(const EncoderLayer&);
+  void (*layers)(const Layers&);
   void (*activation_forward)(const ActivationForward&);
   void (*activation_backward)(const ActivationBackward&);
+  void (*sum_columns)(const Matrix& x, const Matrix& out);
   double (*multiply_add_loop)(Index iterations);
 };
 

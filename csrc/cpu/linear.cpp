@@ -119,11 +119,11 @@ void linear(const Linear& args) {
   // Tiles can give a token four lanes only if the depth divides by four.
   const bool has_quads = args.x.cols % (pairs ? 8 : 4) == 0;
   const bool dots = contiguous && args.x.rows <= (has_quads ? 1 : Dots::kMostRows);
-  const auto multiply = dots                ? multiply_few_rows<Dots>
-                        : pairs && in_place ? multiply_pairs
-                        : in_place          ? multiply_rectangle<WeightsInPlace<false>>
-                        : few_rows          ? multiply_few_rows<FewRows>
-                                            : multiply_rectangle<WeightsInPanels>;
+  const auto multiply = [&] {
+    if (dots) return &multiply_few_rows<Dots>;
+    if (in_place) return pairs ? &multiply_pairs : &multiply_rectangle<WeightsInPlace<false>>;
+    return few_rows ? &multiply_few_rows<FewRows> : &multiply_rectangle<WeightsInPanels>;
+  }();
   parallel(workers, [&](Index worker) {
     const Range rows = share(args.x.rows, worker / across, down, kLanes);
     if (rows.size() > 0) multiply(args, rows, worker % across, across);

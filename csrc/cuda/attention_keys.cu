@@ -5,6 +5,14 @@
 namespace ff::cuda {
 namespace {
 
+// The kernel is at the register limit. ptxas spills in one order for sm_100, and in the other for
+// sm_120.
+#if __CUDA_ARCH__ >= 1200
+constexpr bool kFinishesScoresFirst = false;
+#else
+constexpr bool kFinishesScoresFirst = true;
+#endif
+
 template <class B>
 struct Storage {
   typename B::KeptTile keys, values;
@@ -55,8 +63,9 @@ __global__ void __launch_bounds__(B::kThreads, 2)
       if (!scorer.load_bias()) return;
       Scores weights, grads;
       weights.add_product(shared.keys, B::warp_row(), shared.queries[stage]);
-      scorer.finish(weights);
+      if (kFinishesScoresFirst) scorer.finish(weights);
       grads.add_product(shared.values, B::warp_row(), shared.grads[stage]);
+      if (!kFinishesScoresFirst) scorer.finish(weights);
       // Leaves dS in `grads`, and in `weights` P after dropout.
       scorer.each_with_dropout([&](int r, int c, float kept) {
         const QueryTerms terms = shared.terms[stage][Scores::col(c)];

@@ -46,7 +46,7 @@ void run(const Attention& args, Context& context);
 void run(const AttentionBackward& args, Context& context);
 void run(const Linear& args, Context& context);
 void run(const HiddenBackward& args, Context& context);
-void run(const EncoderLayer& args, Context& context);
+void run(const Layers& args, Context& context);
 
 // Why the current device cannot run the first group or the second, or null if it can.
 const char* row_kernel_problem();

@@ -78,6 +78,8 @@ def test_a_read_past_the_end_of_a_tensor_is_reported():
         "k.untyped_storage().resize_(k.nbytes - 16)\n"
         "with ff.backend('cuda'): ff.attention(q, k, q)"
     )
-    result = subprocess.run([sys.executable, "-c", code], cwd=TESTS, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", code], cwd=TESTS / "support", capture_output=True, text=True
+    )
     assert "heap-buffer-overflow" in result.stderr
     assert "attention_forward" in result.stderr

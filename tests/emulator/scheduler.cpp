@@ -56,7 +56,7 @@ bool votes, outcome;
 std::map<const void*, int> asked_shared_bytes;
 
 int launches;
-bool reversed;
+bool reversed, skips_kernels;
 std::string removed_file;
 int removed_line;
 
@@ -145,6 +145,7 @@ cudaError_t launch(const void* kernel, const cudaLaunchConfig_t& config,
       bytes > std::max(kUnaskedSharedBytes, asked_shared_bytes[kernel])) {
     return cudaErrorInvalidConfiguration;
   }
+  if (skips_kernels) return cudaSuccess;
   // Of the exact size, so that AddressSanitizer guards both ends.
   void* memory = nullptr;
   if (posix_memalign(&memory, 128, bytes)) return cudaErrorMemoryAllocation;
@@ -208,6 +209,9 @@ extern "C" {
 [[gnu::visibility("default")]] int ff_emulator_launches() { return launches; }
 
 [[gnu::visibility("default")]] void ff_emulator_reverse(bool value) { reversed = value; }
+
+// For timing the host's code alone.
+[[gnu::visibility("default")]] void ff_emulator_skip_kernels(bool value) { skips_kernels = value; }
 
 [[gnu::visibility("default")]] void ff_emulator_remove(const char* file, int line) {
   removed_file = file;

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from tiny_bert import MASKS, batch, pair, tokens_computed
 
 import fusedformer as ff
 from conformance import conform_modules, kernel_calls
+from tiny_bert import MASKS, batch, pair, tokens_computed
 
 POOLING_HEADS = ["BertForSequenceClassification", "BertForNextSentencePrediction"]
 TOKEN_HEADS = [

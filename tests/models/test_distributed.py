@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-from tiny_bert import batch, pair, tokens_computed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from conformance import kernel_calls
+from tiny_bert import batch, pair, tokens_computed
 
 
 def model_and_batch():

@@ -8,11 +8,12 @@ import peft
 import pytest
 import torch
 import transformers
-from tiny_models import HEADS, inputs_for, layers_run, pair, tensors
 
 import fusedformer as ff
 from conformance import conform_modules, heavy, kernel_calls
 from fusedformer.models.fused_module import FusedModule
+from fusedformer.models.layer import FusedLayer
+from tiny_models import HEADS, inputs_for, layers_run, pair, tensors
 
 GENERATORS = [
     "GPT2LMHeadModel",
@@ -44,7 +45,7 @@ def tokens_in_layers(model, kind="right", **options):
 @pytest.mark.parametrize("head", HEADS)
 def test_every_head(head, no_reference):
     fused, stock = pair(head)
-    layers = sum(hasattr(module, "sublayers") for module in fused.modules())
+    layers = sum(isinstance(module, FusedLayer) for module in fused.modules())
     assert len(tokens_in_layers(fused)) == layers >= 2
     assert "not fused" not in ff.explain(fused)
     check(fused, stock)
@@ -399,7 +400,7 @@ def test_layers_compiled_one_by_one(head):
     fused, stock = pair(head)
     torch.compiler.reset()
     for module in fused.modules():
-        if hasattr(module, "sublayers"):
+        if isinstance(module, FusedLayer):
             module.compile(backend="eager", fullgraph=True)
     torch.testing.assert_close(*(model(**inputs_for(model)).logits for model in (fused, stock)))
 

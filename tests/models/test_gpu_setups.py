@@ -6,12 +6,12 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from tiny_models import inputs_for, layers_run, pair
 
 import fusedformer as ff
 from conformance import kernel_calls
 from fusedformer.cli.memory import peak_bytes
-from fusedformer.models.graphs import Recorder
+from fusedformer.models.graphs.cache import Recorder
+from tiny_models import inputs_for, layers_run, pair
 
 HEAD = "BertForSequenceClassification"
 
@@ -104,5 +104,6 @@ def test_on_torchs_operators_padding_is_skipped_in_no_more_memory(head, lengths)
                 peak_bytes(lambda m=m: m(**inputs), torch.device("cpu")) for m in (fused, stock)
             ]
     first = next(event for event in profile.events() if event.name == "aten::addmm")
-    assert first.input_shapes[1][0] == (800 if head == "BertModel" else sum(lengths))
+    is_worth_packing = head != "BertModel" and sum(lengths) < 700
+    assert first.input_shapes[1][0] == (sum(lengths) if is_worth_packing else 800)
     assert peaks[0] <= peaks[1]

@@ -9,16 +9,16 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from host_recorder import HostRecorder
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import pair
 
 import fusedformer as ff
 from fusedformer.cli.check_graphs import replays_exactly
-from fusedformer.models import graphs
-from fusedformer.models.buckets import MOST_TOKENS, place
 from fusedformer.models.encoder import FusedEncoder
+from fusedformer.models.graphs import cache as graphs
+from fusedformer.models.graphs.buckets import MOST_TOKENS, place
+from host_recorder import HostRecorder
+from tiny_models import pair
 
 CLASSIFIER = "BertForSequenceClassification"
 
@@ -45,7 +45,7 @@ def batch(lengths, device):
 
 
 def recorded(model):
-    return sum(m.graph_count() for m in model.modules() if isinstance(m, FusedEncoder))
+    return sum(len(m.graphs()) for m in model.modules() if isinstance(m, FusedEncoder))
 
 
 def assert_agree(fused, stock, inputs):

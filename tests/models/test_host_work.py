@@ -4,8 +4,6 @@ import warnings
 
 import pytest
 import torch
-from tiny_bert import batch
-from tiny_models import pair
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -13,6 +11,8 @@ import fusedformer as ff
 from conformance import kernel_calls
 from fusedformer.backends import cuda_library
 from fusedformer.ops import tracing
+from tiny_bert import batch
+from tiny_models import pair
 
 FAMILIES = ["Bert", "Roberta", "XLMRoberta", "Electra", "DistilBert", "MPNet"]
 
@@ -79,6 +79,6 @@ def test_a_layer_is_seven_launches(device, head, needs_gradients):
     torchs = [
         name for name in names if name in ("aten::addmm", "aten::mm", "aten::add", "aten::clone")
     ]
-    assert ("fusedformer::encoder_layer_cuda" in names) != needs_gradients
+    assert ("fusedformer::layers_cuda" in names) != needs_gradients
     # Block by block, a pre-norm layer adds its last residual apart.
     assert launches() - before + len(torchs) == 7 + (needs_gradients and head == "ViTModel")

@@ -9,12 +9,12 @@ import torch
 import transformers
 from accelerate.hooks import remove_hook_from_submodules
 from accelerate.utils import convert_outputs_to_fp32
-from tiny_models import inputs_for, layers_run, pair
 from torch import nn
 
 import fusedformer as ff
 from conformance import conform_modules, kernel_calls
 from fusedformer.cli.memory import peak_bytes
+from tiny_models import inputs_for, layers_run, pair
 
 HEAD = "BertForSequenceClassification"
 

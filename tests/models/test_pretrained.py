@@ -7,11 +7,11 @@ import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import losses, modules
-from tiny_bert import tokens_computed
-from tiny_models import layers_run
 
 import fusedformer as ff
 from conformance import conform_modules, kernel_calls
+from tiny_bert import tokens_computed
+from tiny_models import layers_run
 
 pytestmark = [pytest.mark.pretrained, pytest.mark.usefixtures("no_reference")]
 
@@ -43,7 +43,7 @@ def test_a_pipeline_fills_the_mask():
     ff.fuse(fill.model)
     with kernel_calls() as calls:
         assert fill(TEXTS[1])[0]["token_str"] == "paris"
-    assert [name for name, _ in calls].count("encoder_layer") == 12
+    assert [name for name, _ in calls].count("layer") == 12
 
 
 def test_a_reranker_skips_padding_and_gives_the_same_scores():

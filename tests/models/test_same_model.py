@@ -11,12 +11,12 @@ import peft
 import pytest
 import safetensors.torch
 import torch
-from tiny_bert import MASKS, batch, pair, tokens_computed
 from torch import nn
 from transformers.models.bert import modeling_bert
 
 import fusedformer as ff
 from conformance import conform_modules, kernel_calls
+from tiny_bert import MASKS, batch, pair, tokens_computed
 
 HEAD = "BertForSequenceClassification"
 

@@ -6,13 +6,13 @@ import peft
 import pytest
 import torch
 from sentence_transformers.sentence_transformer import modules
-from tiny_bert import WIDTH
-from tiny_models import inputs_for, layers_run, pair
-from tiny_sentences import TEXTS, sentence_encoder
 from transformers.models.bart import modeling_bart
 
 import fusedformer as ff
 from conformance import kernel_calls
+from tiny_bert import WIDTH
+from tiny_models import inputs_for, layers_run, pair
+from tiny_sentences import TEXTS, sentence_encoder
 
 HEAD = "BertForSequenceClassification"
 GENERATORS = ["BartForConditionalGeneration", "T5ForConditionalGeneration"]

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from tiny_models import inputs_for, layers_run, pair, tensors
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,6 +18,7 @@ from transformers.models.bert import modeling_bert as bert
 
 import fusedformer as ff
 from conformance import kernel_calls
+from tiny_models import inputs_for, layers_run, pair, tensors
 
 HEAD = "BertForSequenceClassification"
 HEADS = [

@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from drop_ins import padding
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
 from conformance import kernel_calls, randomize
+from drop_ins import padding
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

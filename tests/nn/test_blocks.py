@@ -3,11 +3,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from drop_ins import check, pair
 
 import eager
 import fusedformer as ff
 from conformance import randomize
+from drop_ins import check, pair
 
 pytestmark = pytest.mark.usefixtures("no_reference")
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from drop_ins import as_float, check, padding, pair
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusedformer as ff
+from drop_ins import as_float, check, padding, pair
 
 pytestmark = [
     pytest.mark.usefixtures("no_reference"),

@@ -5,13 +5,13 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from drop_ins import as_float, check, padding, pair
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 import fusedformer as ff
 from conformance import conform_modules, heavy, kernel_calls, plain_torch, randomize
+from drop_ins import as_float, check, padding, pair
 
 pytestmark = [
     pytest.mark.filterwarnings(
@@ -161,7 +161,7 @@ def test_padded_positions_are_what_torch_returns(side):
     with kernel_calls() as calls:
         out = fused(x, src_key_padding_mask=pads)
     torch.testing.assert_close(out, stock(x, src_key_padding_mask=pads))
-    assert calls[0] == ("encoder_layer", (1, 14, 32) if side == "right" else (3, 9, 32))
+    assert calls[0] == ("layer", (1, 14, 32) if side == "right" else (3, 9, 32))
 
 
 @pytest.mark.parametrize("batch_first", [False, True])

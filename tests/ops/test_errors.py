@@ -2,10 +2,10 @@ import re
 
 import pytest
 import torch
-from calls import CALLS, call, inputs
 from torch import randn
 
 import fusedformer as ff
+from calls import CALLS, call, inputs
 
 x, w, q = randn(3, 8), randn(4, 8), randn(2, 4, 5, 8)
 packed, offsets = randn(6, 2, 8), torch.tensor([0, 6])

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from calls import CALLS, WITH_DROPOUT, call, inputs, results
 
 import eager
 import fusedformer as ff
+from calls import CALLS, WITH_DROPOUT, call, inputs, results
 from conformance import LAYOUTS, arrange, assert_same_answer, conform
 
 every_op = pytest.mark.parametrize("name", CALLS)

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from calls import CALLS, call, inputs, results
 from torch.utils.checkpoint import checkpoint
 
 import eager
 import emulated_gpu
 import fusedformer as ff
+from calls import CALLS, call, inputs, results
 from conformance import conform
 from fusedformer import backends
 from fusedformer.ops import first_use
@@ -51,7 +51,7 @@ def test_a_sound_kernel_serves_and_the_random_state_is_left_alone(default, dtype
 def test_a_planted_fault_is_found_once_and_torch_serves(default, needs_gradients):
     x = torch.randn(1, 2, 70, 16).bfloat16().requires_grad_(needs_gradients)
     with (
-        emulated_gpu.without_line(*emulated_gpu.first_wait("attention_forward.cu")),
+        emulated_gpu.without_line(*emulated_gpu.first_wait("tile.cuh")),
         pytest.warns(UserWarning, match="cuda kernel for attention in torch.bfloat16") as caught,
     ):
         found = [ff.attention(x, x, x) for _ in range(3)]

@@ -7,11 +7,11 @@ from functools import partial
 
 import pytest
 import torch
-from calls import CALLS, call, inputs, results
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusedformer as ff
+from calls import CALLS, call, inputs, results
 from conformance import FASTEST_CPU, LAYOUTS, arrange, assert_same_answer
 from fusedformer import backends
 from fusedformer.ops.arguments import ArgumentError
@@ -99,6 +99,12 @@ def private_calls(backend, device, dtype):
                 layer.to(device, dtype).eval()(
                     x.to(device, dtype), src_key_padding_mask=mask.to(device)
                 )
+            decoder = ff.nn.TransformerDecoderLayer(16, 2, 24, norm_first=True)
+            decoder.to(device, dtype).eval()(*[x.to(device, dtype)] * 2)
+    if backend == "cpu" or dtype != torch.float32:  # CUDA's layer loop takes half precision
+        kernel, args = next(x for x in calls if len(x[1]) == 16 and x[1][7] is not None)
+        pooled = 0, torch.arange(3, device=device), args[-1][:, :2]
+        calls.append((kernel, (*args[:13], *pooled)))
     return calls
 
 
@@ -109,7 +115,15 @@ def spoiled_argument(draw, value):
                 st.integers(-3, 20) | st.just(2**31 - 1), min_size=len(value), max_size=len(value)
             )
             return value.new_tensor(draw(offsets))
+        if value.dtype == torch.int64 and value.dim() == 2 and draw(st.booleans()):  # a program
+            place = draw(st.integers(0, value.numel() - 1))
+            value.view(-1)[place] = draw(st.integers(-2, 20) | st.just(2**62))
+            return value
         return None if draw(st.integers(0, 7)) == 0 else spoiled(draw, value)
+    if isinstance(value, (list, tuple)):
+        values, index = list(value), draw(st.integers(0, len(value) - 1))
+        values[index : index + 1] = [spoiled(draw, value[index].detach())] * draw(st.integers(0, 2))
+        return values
     if value is None:
         return torch.randn(draw(st.lists(st.integers(0, 24), max_size=4)))
     if isinstance(value, bool):

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from calls import CALLS, WITH_DROPOUT, call, inputs, results
 
 import fusedformer as ff
+from calls import CALLS, WITH_DROPOUT, call, inputs, results
 
 pytestmark = pytest.mark.parametrize("device", ["triton-gpu", "cuda-gpu"], indirect=True)
 every_op = pytest.mark.parametrize("name", CALLS)

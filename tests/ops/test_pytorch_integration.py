@@ -3,12 +3,12 @@
 import onnxruntime
 import pytest
 import torch
-from calls import CALLS, call, inputs, results
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import eager
 import fusedformer as ff
+from calls import CALLS, call, inputs, results
 from fusedformer.backends import cpu
 
 pytestmark = pytest.mark.parametrize("name", CALLS)
@@ -175,9 +175,14 @@ def test_the_profiler_names_the_kernels(name):
 
 
 def test_frozen_weights_cost_no_products(name, monkeypatch):
-    shapes = []
-    matmul = cpu.matmul
-    monkeypatch.setattr(cpu, "matmul", lambda a, *rest: (shapes.append(a.shape), matmul(a, *rest)))
+    shapes, multiply, backward = [], cpu._multiply, cpu.products_backward
+
+    def counting(x, grads, weights, needs):
+        shapes.extend([x.shape] * (needs[0] * len(weights) + sum(needs[1::2])))
+        return backward(x, grads, weights, needs)
+
+    monkeypatch.setattr(cpu, "products_backward", counting)
+    monkeypatch.setattr(cpu, "_multiply", lambda a, *x: (shapes.append(a.shape), multiply(a, *x)))
     first, *rest = inputs(name)
     call(name, ff)(first.requires_grad_(), *rest).sum().backward()
     assert len(shapes) == {"linear": 1, "qkv": 3, "feed_forward": 3}.get(name, 0)

@@ -16,8 +16,10 @@ Table = dict[str, dict[str, list[str]]]  # op -> kind -> backends, best first
 # A time up to this multiple of another does not count as slower.
 NOISE = 1.05
 FALLBACK = "torch"
-# A whole encoder layer runs in one call only while "cuda" leads these entries.
-_ONE_CALL_LAYER = {(op, "small") for op in ("linear", "attention", "add_layer_norm")}
+# A stack of layers runs in one call only while "cuda" leads these entries.
+_ONE_CALL_LAYER = {
+    (op, "small") for op in ("linear", "attention", "add_layer_norm", "add_rms_norm")
+}
 
 
 class Decision(NamedTuple):

@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -51,11 +52,12 @@ softmax_direct = _kernel("softmax_direct")
 add_norm_direct = _kernel("add_norm_direct")
 _linear_direct = _kernel("linear_direct")
 attention_direct = _kernel("attention_direct")
-encoder_layer = _kernel("encoder_layer")
+layers = _kernel("layers")
 _attention_backward = _kernel("attention_backward")
 _linear = _kernel("linear")
 _qkv = _kernel("qkv")
 _matmul = _kernel("matmul")
+_products_backward = _kernel("products_backward")
 _feed_forward = _kernel("feed_forward")
 
 _HAS_BFLOAT16_PRODUCTS, _HAS_AMX = extension.has_avx512_bf16(), extension.has_amx()
@@ -75,12 +77,27 @@ def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def suits_encoder_layer(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
+def suits_layers(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
     return not torch_multiplies_faster(x, query_weight)
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
+def _multiply(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
     (torch_products.matmul if torch_multiplies_faster(a, b.t()) else _matmul)(a, b, out, accumulate)
+
+
+def products_backward(
+    x: Tensor, grads: Sequence[Tensor], weights: Sequence[Tensor], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    # Each of these products has one operand that lies the other way.
+    if x.dtype is torch.bfloat16 and torch_multiplies_faster(x, weights[0].t()):
+        return torch_products.products_backward(x, grads, weights, needs)
+    found = iter(_products_backward(x, grads, weights, _bits(tuple(needs))))
+    return [next(found) if need else None for need in needs]
+
+
+@cache
+def _bits(flags: tuple[bool, ...]) -> int:
+    return sum(flag << index for index, flag in enumerate(flags))
 
 
 def linear_direct(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor | None:
@@ -109,7 +126,7 @@ def feed_forward(x: Tensor, w1: Tensor, *rest: Any) -> None:
 
 
 def hidden_backward(*args: Any) -> None:
-    torch_products.hidden_backward(matmul, activation_backward, *args)
+    torch_products.hidden_backward(_multiply, activation_backward, *args)
 
 
 def attention_backward(

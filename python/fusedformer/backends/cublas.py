@@ -5,10 +5,12 @@ from typing import Any
 
 from fusedformer.backends import cuda, torch_products
 
-matmul, qkv = torch_products.matmul, torch_products.qkv
+qkv = torch_products.qkv
 linear = partial(torch_products.linear, cuda)
 feed_forward = partial(torch_products.feed_forward, cuda)
-hidden_backward = partial(torch_products.hidden_backward, matmul, cuda.activation_backward)
+hidden_backward = partial(
+    torch_products.hidden_backward, torch_products.matmul, cuda.activation_backward
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -46,9 +46,9 @@ _attention_backward = _kernel_with_scratch("attention_backward")
 _linear = _kernel("linear")
 _qkv = _kernel("qkv")
 _hidden_backward = _kernel_with_scratch("hidden_backward")
-encoder_layer = _kernel_with_scratch("encoder_layer")
+layers = _kernel_with_scratch("layers")
 
-matmul = torch_products.matmul
+products_backward = torch_products.products_backward
 
 # Multiply-adds that take an H100 about as long as two more calls of cuBLAS take its host.
 _LAUNCH_BOUND = 1 << 32
@@ -62,7 +62,7 @@ def _has_rows(x: Tensor, most: int) -> bool:
     return x.dim() > 0 and x.numel() <= most * x.shape[-1]
 
 
-def suits_encoder_layer(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
+def suits_layers(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
     """Its products are all our own, so it serves only where the host would be the slower."""
     is_small = x.numel() * x.shape[-1] <= _LAUNCH_BOUND // 2
     is_small = is_small and (backends.forced == "cuda" or _has_rows(x, backends.SMALL_ROWS))
@@ -107,7 +107,7 @@ def hidden_backward(grad_out: Tensor, *rest: Any) -> None:
     if _can_multiply(grad_out):
         _hidden_backward(grad_out.contiguous(), *rest)
     else:
-        torch_products.hidden_backward(matmul, activation_backward, grad_out, *rest)
+        torch_products.hidden_backward(torch_products.matmul, activation_backward, grad_out, *rest)
 
 
 def attention_direct(*args: Any) -> Tensor | None:

@@ -4,6 +4,7 @@ Tensors are checked and on one device. An output that is None is not wanted. csr
 says what each argument means.
 """
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -54,7 +55,16 @@ class Kernels(Elementwise, Protocol):
     ) -> None:
         """`saved` is forward's nine tensors, and `grads` are for the first four."""
 
-    def matmul(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool, /) -> None: ...
+    def products_backward(
+        self,
+        x: Tensor,
+        grads: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        needs: Sequence[bool],
+        /,
+    ) -> list[Optional]:
+        """For layers that read one `x`, returns the gradients that `needs` asks for: of `x`, and
+        then of each weight and its bias."""
 
     def linear(
         self, x: Tensor, weight: Tensor, bias: Optional, out: Tensor, pre: Optional, code: int, /

@@ -3,6 +3,8 @@
 `elementwise` is the backend that has that kernel.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +23,25 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tens
     else:
         torch.addmm(bias, rows, weight.t(), out=result)
     return out
+
+
+def products_backward(
+    x: Tensor, grads: Sequence[Tensor], weights: Sequence[Tensor], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    count = math.prod(x.shape[:-1])  # Size.numel would fix a symbolic size
+    rows, grad_x = x.reshape(count, x.shape[-1]), None
+    found: list[Tensor | None] = []
+    for index, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
+        grad = grad.reshape(count, grad.shape[-1])
+        if needs[0]:
+            grad_x = grad.mm(weight) if grad_x is None else grad_x.addmm_(grad, weight)
+        if not needs[2 * index + 1]:
+            found.append(None)
+        else:  # laid out like the weight, so that autograd need not copy it
+            by_columns = weight.stride(0) < weight.stride(1)
+            found.append(rows.t().mm(grad).t() if by_columns else grad.t().mm(rows))
+        found.append(grad.sum(0) if needs[2 * index + 2] else None)
+    return [None if grad_x is None else grad_x.view(x.shape), *found]
 
 
 def linear(

@@ -19,7 +19,7 @@ from fusedformer.backends import cuda_library
 from fusedformer.backends.cpu import extension
 from fusedformer.cli.check_graphs import replays_exactly
 from fusedformer.cli.info import devices
-from fusedformer.models import graphs
+from fusedformer.models.graphs import cache as graphs
 from fusedformer.ops.qkv import qkv
 from fusedformer.reference.tolerance import share_of_tolerance
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 import fusedformer as ff
-from fusedformer.models.buckets import place
-from fusedformer.models.graphs import Graphs
+from fusedformer.models.graphs.buckets import place
+from fusedformer.models.graphs.cache import Graphs
 
 
 @torch.no_grad()

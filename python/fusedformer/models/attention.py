@@ -1,16 +1,16 @@
-"""The attention sublayers of a Hugging Face layer: projections, cache, bias and mask."""
+"""Reading what a Hugging Face layer's call asks of its attention: cache, masks and bias."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusedformer.layers.context import Context, Mask
+from fusedformer.layers.description import Attention
+from fusedformer.layers.inspection import output_collector
+from fusedformer.layers.packing import Packing
+from fusedformer.models.bound_layer import BoundLayer, Traits
 from fusedformer.models.fused_module import Call
-from fusedformer.models.layout import Parts
-from fusedformer.nn import blocks
-from fusedformer.nn.packing import Packing
-from fusedformer.ops.attention import attend_in_any_layout
 
 
 def cache_of(call: Call) -> Any:
@@ -18,11 +18,38 @@ def cache_of(call: Call) -> Any:
     return call.get("past_key_values") if cache is None else cache
 
 
-def cache_obstacle(cache: Any, has_memory: bool) -> str | None:
+def requests(config: Any, call: Call, output: str) -> bool:
+    """Whether a call returns this optional output."""
+    # Not every model tells its layers what transformers' hooks are collecting from them.
+    collector = output_collector()
+    collected = collector.global_var if torch.compiler.is_compiling() else collector.get()
+    if collected is not None and output in collected:
+        return True
+    name = f"output_{output}"
+    value = call[name] if name in call else getattr(config, name, None)
+    return value is not None and value is not False  # an index of 0 selects a hidden state
+
+
+def call_obstacle(traits: Traits, call: Call) -> str | None:
+    """Why this call of a layer is left to transformers, if it is."""
+    config = traits.config
+    if requests(config, call, "attentions"):
+        return "attention weights are returned"
+    is_causal = call.get("is_causal", None if config is None else vars(config).get("is_causal"))
+    if is_causal not in (None, traits.is_decoder):
+        return f"is_causal is set to {is_causal}"
+    if call.get("softcap") is not None:
+        return "softcap is given"
+    if call.get("position_bias") is not None and not traits.takes_position_bias:
+        return "position_bias is given"
+    if (cache := cache_of(call)) is None:
+        return None
+    if not traits.is_decoder:
+        return "an encoder layer is given a cache"
     halves = [cache]
     if hasattr(cache, "cross_attention_cache"):
         halves += cache.self_attention_cache, cache.cross_attention_cache
-    elif has_memory:
+    elif traits.has_memory:
         return "its cache has no half for cross-attention"
     for half in halves:
         if type(half).__module__ != "transformers.cache_utils":
@@ -30,129 +57,74 @@ def cache_obstacle(cache: Any, has_memory: bool) -> str | None:
     return None
 
 
-def dropout_rate(parts: Parts) -> float:
-    """Of the attention weights."""
-    dropout = parts["weights_dropout"]
-    if isinstance(dropout, torch.nn.Module):
-        return blocks.dropout_rate(dropout) or 0.0
-    return dropout if parts["module"].training else 0.0
+class _Cache(NamedTuple):
+    """transformers' cache as a `KVCache`."""
+
+    whole: Any
+
+    @property
+    def own(self) -> Any:
+        return getattr(self.whole, "self_attention_cache", self.whole)
+
+    def stored(self, attention: Attention) -> tuple[Tensor, Tensor] | None:
+        if not (attention.reads_memory and self.whole.is_updated.get(attention.cache_index)):
+            return None
+        layer = self.whole.cross_attention_cache.layers[attention.cache_index]
+        return layer.keys, layer.values
+
+    def extend(self, attention: Attention, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if not attention.reads_memory:
+            return self.own.update(key, value, attention.cache_index)
+        self.whole.is_updated[attention.cache_index] = True
+        return self.whole.cross_attention_cache.update(key, value, attention.cache_index)
 
 
-def project_inputs(x: Tensor, source: Tensor, parts: Parts) -> Sequence[Tensor]:
-    """Queries from `x`, and keys and values from `source`."""
-    if "stacked" not in parts:
-        if source is x:
-            return blocks.project_qkv(x, parts["query"], parts["key"], parts["value"])
-        key, value = blocks.project(source, parts["key"]), blocks.project(source, parts["value"])
-        return blocks.project(x, parts["query"]), key, value
-    if parts["query"] is None:
-        return blocks.project(x, parts["stacked"]).chunk(3, -1)
-    return blocks.project(x, parts["query"]), *blocks.project(source, parts["stacked"]).chunk(2, -1)
+def position_bias(bound: BoundLayer, call: Call, length: int, packed: Packing | None) -> Any:
+    """The relative bias that earlier layers pass on, or else T5's from this layer's table. For
+    `packed` attention that is the row of a query with `max_q - 1` keys on each side."""
+    module, bias = bound.bias_module, call.get("position_bias")
+    if module is None or bias is not None:
+        return bias
+    if packed is not None:
+        reach = packed.max_q - 1
+        return module.compute_bias(1, 2 * reach + 1, past_seen_tokens=reach)[0, :, 0].contiguous()
+    cache, mask = cache_of(call), call.get("attention_mask")
+    seen = 0 if cache is None else _Cache(cache).own.get_seq_length(module.layer_idx)
+    keys = int(seen) + length if mask is None else mask.shape[-1]
+    return module.compute_bias(length, keys, call["hidden_states"].device, seen).contiguous()
 
 
-def relative_table(parts: Parts, length: int) -> Tensor:
-    """T5's bias for `varlen_attention`: the row of a query with `length - 1` keys each side."""
-    bias = parts["module"].compute_bias(1, 2 * length - 1, past_seen_tokens=length - 1)
-    return bias[0, :, 0].contiguous()
+def context_of(
+    traits: Traits, call: Call, bias: Any, length: int, packing: Packing | None, is_varlen: bool
+) -> Context:
+    if is_varlen:
+        return Context(Mask(bias), packing, packs_attention=True)
+    x, mask, cache = call["hidden_states"], call.get("attention_mask"), cache_of(call)
+    is_causal = mask is None and traits.implies_causal_mask and bool(length > 1)
+    if is_causal and bias is not None:
+        mask = torch.ones(bias.shape[-2:], dtype=torch.bool, device=x.device).tril()
+        is_causal = False
+    memory, memory_mask = None, None
+    if traits.has_memory:
+        memory, memory_mask = call["encoder_hidden_states"], call.get("encoder_attention_mask")
+        memory_mask = _merged(memory_mask, call.get("encoder_decoder_position_bias"), traits, x)
+    return Context(
+        Mask(_merged(mask, bias, traits, x), is_causal),
+        packing,
+        memory=memory,
+        memory_mask=Mask(memory_mask),
+        cache=None if cache is None else _Cache(cache),
+    )
 
 
-def attend_packed(
-    x: Tensor, source: Tensor, parts: Parts, packing: Packing, table: Tensor | None
-) -> Tensor:
-    query, key, value = project_inputs(x, source, parts)
-    options = dropout_rate(parts), parts.get("scale"), table
-    context = blocks.attend(query, key, value, parts["head_size"], packing, *options)
-    return blocks.project(context, parts["output"])
-
-
-class PaddedAttention:
-    """One call's attention over padded samples. With `packing`, its tokens come and go packed, and
-    are padded only between the projections."""
-
-    def __init__(self, call: Call, packing: Packing | None, finite_mask: bool) -> None:
-        self.call, self.packing, self.finite_mask = call, packing, finite_mask
-        self.cache = cache_of(call)
-
-    def to_self(self, x: Tensor, source: Tensor, parts: Parts) -> Tensor:
-        """Leaves a relative bias that it computes in the call, for the layers that follow."""
-        call, module = self.call, parts["module"]
-        query, key, value = (
-            self._by_heads(self._padded(y), parts) for y in project_inputs(x, source, parts)
-        )
-        cache = getattr(self.cache, "self_attention_cache", self.cache)
-        mask, bias = call.get("attention_mask"), call.get("position_bias")
-        computes_bias = bias is None and parts.get("bias_table") is not None
-        seen = cache.get_seq_length(module.layer_idx) if computes_bias and cache is not None else 0
-        if isinstance(seen, Tensor):
-            seen = seen.clone()  # a static cache counts in place
-        if cache is not None:
-            key, value = cache.update(key, value, module.layer_idx)
-        queries, keys = query.shape[2], key.shape[2]
-        if computes_bias:
-            bias = module.compute_bias(queries, keys, query.device, seen).contiguous()
-            call["position_bias"] = bias
-        if source is not x:  # only the first token is a query
-            mask, bias = (None if y is None else y[..., :1, :] for y in (mask, bias))
-        is_causal = mask is None and bool(queries > 1) and implies_causal_mask(module)
-        if is_causal and bias is not None:
-            mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril()
-            is_causal = False
-        return self._attend(query, key, value, parts, mask, bias, is_causal)
-
-    def to_memory(self, x: Tensor, parts: Parts) -> Tensor:
-        call, cache, index = self.call, self.cache, parts["module"].layer_idx
-        if cache is not None and cache.is_updated.get(index):
-            stored = cache.cross_attention_cache.layers[index]
-            query, key, value = blocks.project(x, parts["query"]), stored.keys, stored.values
-        else:
-            query, key, value = project_inputs(x, call["encoder_hidden_states"], parts)
-            key, value = self._by_heads(key, parts), self._by_heads(value, parts)
-            if cache is not None:
-                key, value = cache.cross_attention_cache.update(key, value, index)
-                cache.is_updated[index] = True
-        mask, bias = call.get("encoder_attention_mask"), call.get("encoder_decoder_position_bias")
-        query = self._by_heads(self._padded(query), parts)
-        return self._attend(query, key, value, parts, mask, bias, False)
-
-    def _padded(self, x: Tensor) -> Tensor:
-        return x if self.packing is None else self.packing.unpack(x)
-
-    @staticmethod
-    def _by_heads(x: Tensor, parts: Parts) -> Tensor:
-        samples, tokens, width = x.shape
-        size = parts["head_size"]
-        return x.view(samples, tokens, width // size, size).transpose(1, 2)
-
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        parts: Parts,
-        mask: Tensor | None,
-        bias: Tensor | None,
-        is_causal: bool,
-    ) -> Tensor:
-        if mask is None:
-            mask = bias
-        elif mask.dtype != torch.bool:
-            mask = mask if bias is None else mask + bias
-        elif bias is not None or self.finite_mask:
-            bias = query.new_zeros(()) if bias is None else bias
-            mask = torch.where(mask, bias, torch.finfo(bias.dtype).min)
-        scale = parts.get("scale")
-        context = attend_in_any_layout(
-            query, key, value, mask, dropout_rate(parts), is_causal, scale
-        )
-        context = context.transpose(1, 2).flatten(2)
-        context = context if self.packing is None else self.packing.pack(context)
-        return blocks.project(context, parts["output"])
-
-
-def is_decoder(module: Any) -> bool:
-    return bool(vars(module).get("is_causal"))
-
-
-def implies_causal_mask(module: Any) -> bool:
-    """For SDPA, transformers leaves out a mask that is only causal."""
-    return is_decoder(module) and module.config._attn_implementation == "sdpa"
+def _merged(mask: Tensor | None, bias: Tensor | None, traits: Traits, x: Tensor) -> Tensor | None:
+    if mask is None:
+        return bias
+    if mask.dtype != torch.bool:
+        return mask if bias is None else mask + bias
+    if bias is None and not traits.has_finite_mask:
+        return mask
+    if bias is None:
+        # Float32 suits queries of any dtype, as under autocast or after T5's float32 product.
+        bias = x.new_zeros((), dtype=torch.promote_types(x.dtype, torch.float32))
+    return torch.where(mask, bias, torch.finfo(bias.dtype).min)

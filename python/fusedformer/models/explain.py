@@ -8,10 +8,11 @@ from typing import Any
 from torch import nn
 
 from fusedformer import backends
-from fusedformer.models.coverage import products, why_called
+from fusedformer.layers.description import Opaque
+from fusedformer.models.coverage import leaves_in, products
 from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families import SUPPORTED
-from fusedformer.models.family import Generator, PoolingHead
+from fusedformer.models.families.schema import Generator, PoolingHead
 from fusedformer.models.fuse import fusable_as, projections, refusal
 from fusedformer.models.heads import (
     FusedGenerator,
@@ -19,19 +20,13 @@ from fusedformer.models.heads import (
     FusedProjection,
     FusedTokenHead,
 )
-from fusedformer.models.layer import FusedLayer, Sublayers
+from fusedformer.models.layer import FusedLayer
 from fusedformer.models.sentence_encoder import FusedSentenceEncoder
 from fusedformer.models.stack import FusedStack
-from fusedformer.nn.attention import MultiheadAttention
-from fusedformer.nn.drop_in import DropIn
-from fusedformer.nn.feed_forward import FeedForward
-from fusedformer.nn.inspection import has_kernel, has_own_tensors
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
-from fusedformer.nn.transformer_layers import TransformerDecoderLayer, TransformerEncoderLayer
 
 _SKIPPED = "padding is skipped, and left as zeros"
 _NEVER = "padding is never skipped"
-_LEFT = "left to transformers, because "
 _NOT_YET = "not fused: call ff.fuse(model)"
 _SKIPS_FOR: dict[Any, str] = {
     FusedPoolingHead: "padding is skipped: only the first token is read",
@@ -78,10 +73,7 @@ def _grouped(statuses: Iterable[tuple[str, str]]) -> Iterator[str]:
 
 
 def _coverage(model: nn.Module) -> Iterator[str]:
-    on_kernels: dict[Any, str | None] = {}
-    for module in model.modules():
-        on_kernels |= _products_of(module)
-    found = list(products(model, on_kernels))
+    found = list(products(model))
     total, ours = sum(x.weights for x in found), sum(x.weights for x in found if x.reason is None)
     if total:
         # Rounded down, so that 100% means all.
@@ -89,33 +81,6 @@ def _coverage(model: nn.Module) -> Iterator[str]:
     if 0 < ours < total:
         yield "The rest run on torch:"
         yield from _grouped((x.name, x.reason) for x in found if x.reason is not None)
-
-
-def _products_of(module: Any) -> dict[Any, str | None]:
-    """For each module whose products this one decides about, why they run on torch, if they do."""
-    if isinstance(module, (FusedProjection, MultiheadAttention)):
-        obstacle = module.left_to_torch() if isinstance(module, DropIn) else module.replaced_code()
-        return {
-            part: obstacle or (why_called(part) if has_own_tensors(part) else None)
-            for part in module.modules()
-        }
-    if isinstance(module, FusedLayer):
-        found = _sublayers(module)
-        parts, obstacle = found.modules(), found.obstacle
-    elif isinstance(module, FusedTokenHead):
-        parts, obstacle = _token_head(module)
-    elif isinstance(module, (TransformerEncoderLayer, TransformerDecoderLayer)):
-        parts, obstacle = [module.linear1, module.linear2], module.left_to_torch()
-    elif isinstance(module, FeedForward):
-        parts, obstacle = list(module.children()), None
-    else:
-        return {}
-    reasons = {
-        part: obstacle or (None if has_kernel(part) else why_called(part))
-        for part in parts
-        if isinstance(part, nn.Module)
-    }
-    return {inner: reason for part, reason in reasons.items() for inner in part.modules()}
 
 
 def _backend(model: nn.Module) -> str:
@@ -128,8 +93,7 @@ def _backend(model: nn.Module) -> str:
 
 def _projection(module: nn.Module) -> str:
     if isinstance(module, FusedProjection):
-        obstacle = _products_of(module)[module]
-        return "fused" if obstacle is None else f"left to torch, because {obstacle}"
+        return _status(module, None) or ""
     return _NOT_YET if type(module) is nn.Linear else "not fused, because it is not an nn.Linear"
 
 
@@ -137,25 +101,25 @@ def _status(module: Any, skip: str | None) -> str | None:
     if isinstance(module, FusedStack):
         status = _padding(module, skip)
         if isinstance(module, FusedEncoder) and module.cuda_graphs:
-            return f"{status}; CUDA graphs are on, and {module.graph_count()} are recorded"
+            return f"{status}; CUDA graphs are on, and {len(module.graphs())} are recorded"
         return status
-    if isinstance(module, FusedLayer):
-        found = _sublayers(module)
-        return _LEFT + found.obstacle if found.obstacle else _fused(module, found.modules())
-    if isinstance(module, FusedTokenHead):
-        parts, obstacle = _token_head(module)
-        return _LEFT + obstacle if obstacle else _fused(module, parts)
-    if isinstance(module, DropIn) and (obstacle := module.left_to_torch()):
-        return f"left to torch, because {obstacle}"
+    if (leaves := leaves_in(module)) is not None:
+        if isinstance(leaves, str):
+            library = (
+                "transformers" if isinstance(module, (FusedLayer, FusedTokenHead)) else "torch"
+            )
+            return f"left to {library}, because {leaves}"
+        paths: dict[Any, str] = {part: path for path, part in module.named_modules()}
+        called = (paths.get(x.module, "activation") for x in leaves if isinstance(x, Opaque))
+        if names := ", ".join(dict.fromkeys(called)):
+            return f"fused around calls to {names} (a hook, an adapter or unknown code)"
+        return "fused"
     if isinstance(module, TransformerEncoder):
         return {
             True: _SKIPPED,
             False: _NEVER,
             None: "padding is skipped where torch would skip it",
         }[module.skip_padding]
-    if isinstance(module, (TransformerEncoderLayer, TransformerDecoderLayer)):
-        others = [x for x in module.children() if not isinstance(x, nn.MultiheadAttention)]
-        return _fused(module, [*others, module.activation])
     if isinstance(module, tuple(DROP_INS.values())):
         return "fused"
     if isinstance(module, tuple(DROP_INS)):
@@ -169,29 +133,8 @@ def _status(module: Any, skip: str | None) -> str | None:
     return None
 
 
-def _sublayers(layer: FusedLayer) -> Sublayers:
-    cross = layer._description.cross_attention
-    has_memory = cross is not None and cross.find(layer)["module"] is not None
-    return layer.sublayers({"encoder_hidden_states": True} if has_memory else {})
-
-
-def _token_head(head: FusedTokenHead) -> tuple[list[Any], str | None]:
-    parts, obstacle = head._description.layout.read(head, head.family.module)
-    return list(parts.values()), obstacle or head.replaced_code()
-
-
-def _fused(owner: nn.Module, parts: Iterable[Any]) -> str:
-    paths: dict[Any, str] = {module: path for path, module in owner.named_modules()}
-    called = dict.fromkeys(paths.get(part, "activation") for part in parts if not has_kernel(part))
-    return (
-        f"fused around calls to {', '.join(called)} (a hook, an adapter or unknown code)"
-        if called
-        else "fused"
-    )
-
-
 def _padding(stack: FusedStack, skip: str | None) -> str | None:
-    _, obstacle = stack.check_layers({})
+    obstacle = stack.obstacle({}, stack.bound({}))
     if not stack._description.has_padding:
         is_pooled = skip is not None and obstacle is None and stack.skip_padding is not False
         return "its last layer computes only the first token" if is_pooled else None

@@ -9,10 +9,14 @@ from torch import nn
 from torch.torch_version import TorchVersion
 
 from fusedformer import backends
+from fusedformer.layers.inspection import output_collector
+from fusedformer.layers.memo import forget
+from fusedformer.layers.provenance import is_own_method
 from fusedformer.models.base_model import FusedBaseModel
-from fusedformer.models.encoder import REPLAYERS, FusedEncoder
+from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families import BY_MODULE, KNOWN_PARAMETERS, OLDEST_TRANSFORMERS, SUPPORTED
-from fusedformer.models.family import (
+from fusedformer.models.families.paths import find, first_missing
+from fusedformer.models.families.schema import (
     Encoder,
     Family,
     Generator,
@@ -31,8 +35,6 @@ from fusedformer.models.heads import (
 from fusedformer.models.layer import FusedLayer
 from fusedformer.models.sentence_encoder import FusedSentenceEncoder, library_name
 from fusedformer.models.stack import FusedStack
-from fusedformer.nn.inspection import output_collector
-from fusedformer.nn.provenance import is_own_method
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
 from fusedformer.ops.arguments import invalid
 
@@ -73,6 +75,7 @@ def fuse(
         too_old = None
     for module in model.modules():
         _drop_idle_forward(module)
+        forget(module)
     for module in model.modules():
         if type(module) in DROP_INS:
             module.__class__ = DROP_INS[type(module)]
@@ -88,7 +91,6 @@ def fuse(
             module.skip_padding = skip_padding
         if isinstance(module, FusedEncoder):
             module.cuda_graphs = cuda_graphs
-            REPLAYERS.pop(module, None)
     for module in model.modules():
         if isinstance(module, FusedModule):
             continue
@@ -130,8 +132,8 @@ def _outdated_transformers() -> str | None:
 def _surrounds_fused_encoder(module: nn.Module) -> bool:
     cls = type(module)
     family = BY_MODULE.get(cls.__module__)
-    layout = family.bases.get(cls.__name__) if family and "forward" not in vars(module) else None
-    return layout is not None and isinstance(layout.find(module)["stack"], FusedEncoder)
+    path = family.bases.get(cls.__name__) if family and "forward" not in vars(module) else None
+    return path is not None and isinstance(find(module, path), FusedEncoder)
 
 
 def unfuse(model: Model) -> Model:
@@ -141,11 +143,11 @@ def unfuse(model: Model) -> Model:
     for module in model.modules():
         cls, state = type(module), vars(module)
         _drop_idle_forward(module)
+        forget(module)
         if isinstance(module, (FusedStack, TransformerEncoder)):
             state.pop("skip_padding", None)
         if isinstance(module, FusedEncoder):
             state.pop("cuda_graphs", None)
-            REPLAYERS.pop(module, None)
         # A class derived from ours since, as FSDP does, cannot be taken off again.
         if isinstance(module, FusedModule) and "original" in vars(cls):
             module.__class__ = module.original
@@ -191,21 +193,20 @@ def refusal(module: nn.Module, match: Match) -> str | None:
         return "its forward has been replaced"
     if output_collector() is None:
         return "this version of transformers collects its outputs in an unknown way"
-    if not isinstance(description, Layer):
-        layouts = [description.layout]
-    else:
-        layouts, cross = (
+    parts: list[Any] = [description]
+    if isinstance(description, Layer):
+        parts, cross = (
             [description.attention, description.feed_forward],
             description.cross_attention,
         )
-        if cross is not None and cross.find(module)["module"] is not None:
-            layouts.append(cross)
-    for layout in layouts:
-        if missing := layout.missing(module):
-            return f"it has no {missing[0]}"
+        parts += [cross] if cross is not None and find(module, cross.module) is not None else []
+    for part in parts:
+        if missing := first_missing(module, part):
+            return f"it has no {missing}"
     if not isinstance(description, (Layer, Encoder, TokenHead)):  # the others replace no code
         return None
-    for owner in (module, *(part for layout in layouts for part in layout.find_containers(module))):
+    bypassed = [find(module, path) for part in parts for path in getattr(part, "bypassed", ())]
+    for owner in (module, *bypassed):
         if type(owner).__module__ == family.module:
             unknown = inspect.signature(type(owner).forward).parameters.keys() - KNOWN_PARAMETERS
             if unknown:

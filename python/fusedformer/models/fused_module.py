@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from fusedformer.layers.provenance import foreign_code_behind
 from fusedformer.models.families import BY_MODULE
-from fusedformer.models.family import Family
-from fusedformer.nn.provenance import foreign_code_behind
+from fusedformer.models.families.schema import Family
 from fusedformer.ops.tracing import constant_when_compiling
 
 Call = dict[str, Any]

@@ -5,15 +5,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedformer.models.family import PoolingHead
+from fusedformer.layers import binding
+from fusedformer.layers.description import Dense
+from fusedformer.layers.inspection import global_observer, is_observed, is_stock
+from fusedformer.layers.memo import remembered
+from fusedformer.layers.provenance import foreign_code_behind, is_library_function
+from fusedformer.layers.steps import STEPS
+from fusedformer.models.families import schema
+from fusedformer.models.families.paths import find, why_unknown
 from fusedformer.models.fused_module import FusedModule
 from fusedformer.models.generation import returns_only_tokens
-from fusedformer.models.reading import Reading, call_reading
+from fusedformer.models.needed_tokens import NeededTokens, call_needing
 from fusedformer.models.stack import FusedStack
-from fusedformer.nn import blocks
-from fusedformer.nn.inspection import global_observer, is_observed, is_stock
-from fusedformer.nn.provenance import foreign_code_behind, is_library_function
-from fusedformer.ops.linear import linear
 
 
 class FusedProjection(FusedModule):
@@ -22,66 +25,80 @@ class FusedProjection(FusedModule):
     def forward(self, input: Tensor) -> Tensor:
         if global_observer() or self.replaced_code():
             return super().forward(input)
-        return linear(input, *blocks.weights_and_biases(self))
+        return STEPS.project(input, Dense(self))
 
 
 class FusedTokenHead(FusedModule):
+    _description: schema.TokenHead
+
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        parts, obstacle = self._description.layout.read(self, self.family.module)
-        if obstacle is not None or self.replaced_code():
+        leaves = remembered(self, FusedTokenHead.bind)
+        if global_observer() or isinstance(leaves, str):
             return super().forward(hidden_states, *args, **kwargs)
-        x = blocks.project(hidden_states, parts["dense"], parts["activation"])
-        return blocks.project(blocks.add_norm(x, None, None, parts["norm"]), parts["decoder"])
+        dense, activation, norm, decoder = leaves
+        x = STEPS.add_norm(STEPS.project(hidden_states, dense, activation), None, 0.0, norm)
+        return STEPS.project(x, decoder)
+
+    def bind(self) -> tuple[Any, ...] | str:
+        """Or why it has to run its own code."""
+        paths = self._description
+        return (self.replaced_code() or why_unknown(self, paths.bypassed, self.family.module)) or (
+            binding.projection(find(self, paths.dense)),
+            binding.activation(find(self, paths.activation)),
+            binding.norm(find(self, paths.norm)),
+            binding.projection(find(self, paths.decoder)),
+        )
 
 
 class FusedPoolingHead(FusedModule):
-    _description: PoolingHead
+    _description: schema.PoolingHead
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         run = partial(super().forward, *args, **kwargs)
-        return call_reading(self.unseen_stack(), Reading.FIRST, run)
+        return call_needing(self.unseen_stack(), NeededTokens.FIRST, run)
 
     def unseen_stack(self) -> FusedStack | None:
         """The stack, if nothing between it and this head sees more than the first token."""
-        parts, obstacle = self._description.layout.read(self, self.family.module)
-        if obstacle is not None or self.replaced_code():
+        paths = self._description
+        if self.replaced_code() or why_unknown(self, paths.between, self.family.module):
             return None
-        if "reader" in parts and not self._reads_first(parts["reader"]):
+        if paths.reader is not None and not self._reads_first(find(self, paths.reader)):
             return None
-        return unobserved(parts["stack"])
+        return unobserved(find(self, paths.stack))
 
     def _reads_first(self, reader: Any) -> bool:
         if is_stock(reader, "peft.utils.other", ["ModulesToSaveWrapper"]):
             copies = reader.original_module, *reader.modules_to_save.values()
             return all(self._reads_first(copy) for copy in copies)
         return (
-            is_stock(reader, self.family.module, [str(self._description.reader_class)])
+            is_stock(reader, self.family.module, [self._description.reader_class])
             and getattr(reader, "summary_type", "first") == "first"
         )
 
 
 class FusedGenerator(FusedModule):
+    _description: schema.Generator
     generation_config: Any
     _methods = ("generate",)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         run = partial(super().generate, *args, **kwargs)  # type: ignore[misc]
         is_blind = returns_only_tokens(self.generation_config, args, kwargs)
-        return call_reading(self.unseen_stack() if is_blind else None, Reading.REAL, run)
+        return call_needing(self.unseen_stack() if is_blind else None, NeededTokens.REAL, run)
 
     def unseen_stack(self) -> FusedStack | None:
         """The encoder, if only a decoder that masks its padding sees its output."""
-        parts, obstacle = self._description.layout.read(self, self.family.module)
-        decoder = parts["decoder"]
+        paths, call = self._description, {"encoder_hidden_states": True}
+        decoder = find(self, paths.decoder)
         if (
-            obstacle is not None
+            why_unknown(self, paths.between, self.family.module)
             or is_observed(self)
             or not self._searches_with_own_code()
             or not isinstance(decoder, FusedStack)
-            or decoder.check_layers({"encoder_hidden_states": True})[1] is not None
+            or decoder.obstacle(call, decoder.bound(call))
         ):
             return None
-        return unobserved(parts["stack"])
+        return unobserved(find(self, paths.stack))
 
     def _searches_with_own_code(self) -> bool:
         # `generate` looks these searches up by name.

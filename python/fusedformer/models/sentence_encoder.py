@@ -5,13 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from fusedformer.layers.inspection import global_observer, is_observed
 from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families import BY_MODULE
+from fusedformer.models.families.paths import find
 from fusedformer.models.fused_module import FusedModule
 from fusedformer.models.heads import unobserved
-from fusedformer.models.reading import Reading, call_reading
+from fusedformer.models.needed_tokens import NeededTokens, call_needing
 from fusedformer.models.stack import FusedStack
-from fusedformer.nn.inspection import global_observer, is_observed
 
 # What is known to be blind to padding. Anything else is taken to see it.
 _OPTIONS = frozenset(
@@ -45,12 +46,12 @@ class FusedSentenceEncoder(FusedModule):
             options = inspect.signature(method).bind_partial(*args).arguments | kwargs
         is_blind = options.keys() <= _OPTIONS and options.get("output_value", _POOLED) == _POOLED
         stack = self.unseen_stack() if is_blind else None
-        reading = Reading.REAL
+        needed = NeededTokens.REAL
         if stack is not None:
             pooling: Any = list(self.children())[1]
             if _modes(pooling) == {"cls"} and pooling.include_prompt:
-                reading = Reading.FIRST_REAL
-        return call_reading(stack, reading, partial(method, *args, **kwargs))
+                needed = NeededTokens.FIRST_REAL
+        return call_needing(stack, needed, partial(method, *args, **kwargs))
 
     def unseen_stack(self) -> FusedStack | None:
         """The stack, if its output goes straight to the library's own pooling."""
@@ -74,10 +75,10 @@ class FusedSentenceEncoder(FusedModule):
                 return None
             model = model.get_base_model()
         family = BY_MODULE.get(type(model).__module__)
-        layout = family.bases.get(type(model).__name__) if family else None
-        if layout is None or is_observed(model):
+        path = family.bases.get(type(model).__name__) if family else None
+        if path is None or is_observed(model):
             return None
-        stack = unobserved(layout.find(model)["stack"])
+        stack = unobserved(find(model, path))
         # If the prompt is all of a text, this reads the first position even where it is padding.
         reads_first = "cls" in _modes(steps[1]) and not steps[1].include_prompt
         return None if reads_first and not isinstance(stack, FusedEncoder) else stack

@@ -1,123 +1,82 @@
-"""Skipping padding around a Hugging Face model's own loop over its layers."""
+"""Planning a call of a stack of layers: what is packed, pooled, zeroed and run in one go."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fusedformer.models.attention import is_decoder
-from fusedformer.models.base_model import input_of, token_mask
+from fusedformer import backends
+from fusedformer.layers.binding import is_tokenwise
+from fusedformer.layers.chain import Chain
+from fusedformer.layers.inspection import can_be_skipped, global_observer, is_observed
+from fusedformer.layers.memo import remembered
+from fusedformer.layers.packing import Flags, Packing
+from fusedformer.layers.provenance import foreign_code
+from fusedformer.models.attention import call_obstacle, requests
+from fusedformer.models.bound_layer import BoundLayer, Traits
+from fusedformer.models.families import schema
+from fusedformer.models.families.paths import find
 from fusedformer.models.fused_module import Call, FusedModule
-from fusedformer.models.layer import FusedLayer, Plan, Sublayers, requests
-from fusedformer.models.reading import Reading, reading_of
-from fusedformer.nn.inspection import is_observed, is_tokenwise
-from fusedformer.nn.packing import Packing, can_pack, read_if
-from fusedformer.nn.provenance import foreign_code
+from fusedformer.models.layer import NO_PLAN, FusedLayer, Plan
+from fusedformer.models.needed_tokens import NeededTokens, tokens_needed_from
+from fusedformer.models.padding import input_of, real_tokens, token_mask, visible_tokens
 from fusedformer.ops import tracing
 
+# Where attention must be padded anyway, packing around it pays only below this share of the tokens.
+_MOST_REAL = 7 / 8
 
-class FusedStack(FusedModule):
-    """A stack that embeds its own input, so that its layers pack and unpack the tokens."""
 
-    config: Any
-    skip_padding: bool | None = None
+class BoundStack(NamedTuple):
+    layers: list[Any]
+    takes_plan: bool
+    decodes: bool
+    # Why something could see what passes between the layers, if it could.
+    obstacle: str | None
+    first: BoundLayer | None = None
+    # Each layer runs exactly once in a call.
+    has_fixed_order: bool = False
+    # All the layers, if none has to be called.
+    whole: BoundLayer | None = None
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.replaced_code():
-            return super().forward(*args, **kwargs)
-        reading = None if self.skip_padding is False else reading_of(self)
-        call = self._by_name(args, kwargs)
-        # Layers must know these also when a checkpoint is recomputed, outside the caller's mode.
-        # GPT-2 does not even tell them that their attention weights are wanted.
-        if (is_watched := _is_watched_in_training(self)) or call.get("output_attentions"):
-            call |= self._keywords(Plan(runs_own_code=True, is_watched=is_watched))
-        if reading is None and not self.skip_padding:
-            return self._keep_padding(call)
-        return self._skip(call, reading)
 
-    def _run(self, call: Call) -> Any:
-        return super().forward(**call)
-
-    def _keep_padding(self, call: Call) -> Any:
-        return self._run(call)
-
-    def _skip(self, call: Call, reading: Reading | None) -> Any:
-        mask, layers = token_mask(call), self._layers()
-        if not layers or (mask is None and reading is not Reading.FIRST):
-            return self._run(call)
-        checked, obstacle = self.check_layers(call)
-        plan = plan_for(call)
-        if obstacle is None:
-            plan.checked = checked
-            plan.pooled_layer = pooled_layer(layers) if reading is Reading.FIRST else None
-        elif not self.skip_padding:
-            return self._run(call)
-        if mask is None:
-            return self._run(call | self._keywords(plan))
-
-        device = input_of(call).device  # the mask may have been left on the host
-        kept, decodes = mask != 0, self.decodes()
-        # A sample with no real token may attend to its padding.
-        can_skip = kept.any(1).all()
-        if decodes:
-            kept[:, -1] = True  # it predicts the next token, and classifiers may pool it
-        if can_pack(mask) and (real := read_if(kept, can_skip)) is not None:
-            plan.packing = Packing(real, device)
-            has_bias = any("bias_table" in found.attention for found in checked.values())
-            plan.packs_attention = (
-                obstacle is None
-                and not decodes
-                and (not has_bias or plan.packing.keeps_distances())
+def _bind(stack: Any, has_memory: bool) -> BoundStack:
+    layers = list(find(stack, stack._description.layers))
+    decodes = any(vars(x).get("is_causal") for layer in layers[:1] for x in layer.modules())
+    found = BoundStack(layers, all(map(_takes_plan, layers)), decodes, stack.replaced_code())
+    call = {"encoder_hidden_states": True} if has_memory else {}
+    bound: list[BoundLayer] = []
+    for index, layer in enumerate(layers):
+        one = layer.bound(call) if isinstance(layer, FusedLayer) else "not fused"
+        if isinstance(one, str) or (bound and not _are_alike(one.traits, bound[0].traits)):
+            return found._replace(obstacle=f"layer {index} is not fully fused")
+        bound.append(one)
+        if is_observed(layer) or not one.takes_packed_tokens:
+            return found._replace(
+                obstacle=f"layer {index} has a hook, a patch or an unknown module"
             )
-        if not self.skip_padding:
-            return self._run(call | self._keywords(plan))
-
-        plan.dropped = dropped = ~kept[..., None].to(device)
-        out = self._run(call | self._keywords(plan) | {"return_dict": True})
-        # The embeddings and the last norm are the stack's own.
-        out.last_hidden_state = out.last_hidden_state.masked_fill(dropped, 0)
-        if out.hidden_states is not None:
-            out.hidden_states = tuple(
-                None if x is None else x.masked_fill(dropped, 0) for x in out.hidden_states
-            )
-        wants_tuple = call.get("return_dict", getattr(self.config, "return_dict", True)) is False
-        return out.to_tuple() if wants_tuple else out
-
-    def check_layers(self, call: Call) -> tuple[dict[nn.Module, Sublayers], str | None]:
-        """Each layer's parts, and why something could see that padding is skipped, if it could."""
-        checked: dict[nn.Module, Sublayers] = {}
-        if replaced := self.replaced_code():
-            return checked, replaced
-        if requests(vars(self).get("config"), call, "hidden_states"):
-            return checked, "hidden states are returned"
-        parts = self._description.layout.find(self)
-        for index, layer in enumerate(parts.pop("layers")):
-            found = layer.sublayers(call) if isinstance(layer, FusedLayer) else None
-            if found is None or found.obstacle is not None:
-                return checked, f"layer {index} is not fully fused"
-            if is_observed(layer) or not found.take_packed_tokens():
-                return checked, f"layer {index} has a hook, a patch or an unknown module"
-            checked[layer] = found
-        for name, part in parts.items():
-            if not is_tokenwise(part):
-                return checked, f"{self._description.layout.paths[name]} has a hook or is unknown"
-        return checked, None if checked else "there are no layers"
-
-    def decodes(self) -> bool:
-        return any(is_decoder(module) for layer in self._layers()[:1] for module in layer.modules())
-
-    def _keywords(self, plan: Plan) -> dict[str, Any]:
-        """Only fused layers know the keyword."""
-        is_known = plan.checked or all(map(_takes_plan, self._layers()))
-        return {"fusedformer_plan": plan} if is_known else {}
-
-    def _layers(self) -> list[Any]:
-        return list(self._description.layout.find(self)["layers"])
+    for path in stack._description.neighbours:
+        if not is_tokenwise(find(stack, path)):
+            return found._replace(obstacle=f"{path} has a hook or is unknown")
+    if found.obstacle or not layers:
+        return found._replace(obstacle=found.obstacle or "there are no layers")
+    drops_layers = stack.training and vars(stack).get("layerdrop", 0) > 0
+    # A layer knows that it is the first or the last only if it runs once.
+    has_fixed_order = layers.count(layers[0]) == layers.count(layers[-1]) == 1 and not drops_layers
+    found = found._replace(first=bound[0], has_fixed_order=has_fixed_order)
+    is_looped_by_us = isinstance(stack._description, schema.Encoder)
+    # In training a layer's call may be checkpointed.
+    if (has_fixed_order or is_looped_by_us) and all(
+        not x.training and can_be_skipped(x) for x in layers
+    ):
+        chain = Chain([one.chain.layers[0] for one in bound])
+        return found._replace(has_fixed_order=True, whole=bound[0]._replace(chain=chain))
+    return found
 
 
-def plan_for(call: Call) -> Plan:
-    return call.get("fusedformer_plan") or Plan()
+def _are_alike(one: Traits, other: Traits) -> bool:
+    return one.config is other.config and one[1:] == other[1:]
 
 
 def _takes_plan(layer: nn.Module) -> bool:
@@ -128,11 +87,118 @@ def _takes_plan(layer: nn.Module) -> bool:
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
-def _is_watched_in_training(stack: nn.Module) -> bool:
-    active = tracing.active() if stack.training else None
-    return not (active is None or active.observer is None or torch.compiler.is_compiling())
+class FusedStack(FusedModule):
+    """A stack that embeds its own input, and hands its layers a plan."""
 
+    config: Any
+    _description: schema.Stack
+    skip_padding: bool | None = None
+    # A head may read the first position even where it is padding.
+    _keeps_first = False
 
-def pooled_layer(layers: list[Any]) -> Any:
-    """The last layer, unless it also runs earlier."""
-    return layers[-1] if layers.count(layers[-1]) == 1 else None
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.replaced_code():
+            return super().forward(*args, **kwargs)
+        call = self._by_name(args, kwargs)
+        stack = self.bound(call)
+        return self._run(call, stack, self._plan(call, stack))
+
+    def bound(self, call: Call) -> BoundStack:
+        return remembered(self, _bind, call.get("encoder_hidden_states") is not None)
+
+    def obstacle(self, call: Call, stack: BoundStack) -> str | None:
+        """Why something could see that work is skipped in this call, if it could."""
+        if observer := global_observer():
+            return f"{observer} is active"
+        if requests(vars(self).get("config"), call, "hidden_states"):
+            return "hidden states are returned"
+        if stack.first is not None and call_obstacle(stack.first.traits, call):
+            return "layer 0 is not fully fused"
+        return stack.obstacle
+
+    def _plan(self, call: Call, stack: BoundStack) -> Plan:
+        is_unseen, active = self.obstacle(call, stack) is None, tracing.active()
+        plan = NO_PLAN
+        if is_unseen and stack.has_fixed_order and not torch.compiler.is_compiling():
+            plan = Plan(ends=(stack.layers[0], stack.layers[-1]), whole=stack.whole)
+        # Layers must know these also when a checkpoint is recomputed, outside the caller's mode.
+        # GPT-2 does not even tell them that their attention weights are wanted.
+        is_watched = self.training and active is not None and active.observer is not None
+        if is_watched or call.get("output_attentions"):
+            plan = Plan(
+                runs_own_code=True, is_watched=is_watched and not torch.compiler.is_compiling()
+            )
+
+        needed = tokens_needed_from(self) if is_unseen and self.skip_padding is not False else None
+        x, mask = self._input_and_mask(call)
+        real = None
+        if mask is not None and (self.skip_padding or needed is not None):
+            real = real_tokens(mask, x.shape[0])
+        elif call.get("attention_mask") is None and plan.ends and self._prefers_packing(x):
+            real = np.ones(x.shape[:2], bool)
+        starts_real = call.get("attention_mask") is None or (real is not None and real[:, 0].all())
+        if plan.ends and (
+            needed is NeededTokens.FIRST or (needed is NeededTokens.FIRST_REAL and starts_real)
+        ):
+            plan = plan._replace(pools=True)
+        if real is not None:
+            plan = self._with_packing(plan, real, x.device, stack, is_unseen)
+        if (
+            mask is not None
+            and self.skip_padding
+            and not (self._keeps_first and plan.ends and plan.packing)
+        ):
+            plan = plan._replace(dropped=self._dropped(mask, x, stack))
+        return plan
+
+    def _with_packing(
+        self, plan: Plan, real: Flags, device: torch.device, stack: BoundStack, is_unseen: bool
+    ) -> Plan:
+        if not (self._keeps_first or real.any(1).all()):
+            return plan  # a sample with no real token may attend to its padding
+        if stack.decodes and not self._keeps_first:
+            real = real.copy()
+            real[:, -1] = True  # it predicts the next token, and classifiers may pool it
+        packing = Packing(real, device, self._keeps_first)
+        has_kernel = backends.candidates("varlen_attention", device, torch.float16)[:1] != (
+            backends.TORCH,
+        )
+        suits_bias = not self._has_bias(stack) or (is_unseen and packing.keeps_distances())
+        if has_kernel and suits_bias and not stack.decodes:
+            return plan._replace(packing=packing, packs_attention=True)
+        return plan._replace(packing=packing) if real.mean() <= _MOST_REAL else plan
+
+    def _dropped(self, mask: Tensor, x: Tensor, stack: BoundStack) -> Tensor:
+        kept = visible_tokens(mask).to(x.device).expand(x.shape[:2]).clone()
+        if self._keeps_first or stack.decodes:
+            kept[:, 0 if self._keeps_first else -1] = True
+        return ~kept[..., None]
+
+    def _input_and_mask(self, call: Call) -> tuple[Any, Tensor | None]:
+        return input_of(call), token_mask(call)
+
+    def _prefers_packing(self, x: Tensor) -> bool:
+        """Even without padding."""
+        return False
+
+    def _has_bias(self, stack: BoundStack) -> bool:
+        return any(
+            "position_bias" in getattr(layer, "_positional", ()) for layer in stack.layers[:1]
+        )
+
+    def _run_own_loop(self, call: Call, stack: BoundStack, plan: Plan) -> Any:
+        keywords = {"fusedformer_plan": plan} if stack.takes_plan and plan is not NO_PLAN else {}
+        return super().forward(**call, **keywords)
+
+    def _run(self, call: Call, stack: BoundStack, plan: Plan) -> Any:
+        if plan.dropped is None or plan.pools:
+            return self._run_own_loop(call, stack, plan)
+        out = self._run_own_loop(call | {"return_dict": True}, stack, plan)
+        # The embeddings and the last norm are the stack's own.
+        out.last_hidden_state = out.last_hidden_state.masked_fill(plan.dropped, 0)
+        if out.hidden_states is not None:
+            out.hidden_states = tuple(
+                None if x is None else x.masked_fill(plan.dropped, 0) for x in out.hidden_states
+            )
+        wants_tuple = call.get("return_dict", getattr(self.config, "return_dict", True)) is False
+        return out.to_tuple() if wants_tuple else out

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.nn.blocks import attend
-from fusedformer.nn.drop_in import DropIn, instead_of
-from fusedformer.nn.packing import Packing
+from fusedformer.layers.description import Attention, Dense
+from fusedformer.layers.drop_in import DropIn, instead_of
+from fusedformer.layers.inspection import has_own_tensors, is_plain
 from fusedformer.ops.arguments import ArgumentError, invalid
 from fusedformer.ops.attention import attend_in_any_layout
 from fusedformer.ops.linear import linear
@@ -37,9 +37,8 @@ class MultiheadAttention(DropIn, nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         batched = query.dim() == 3
+        sizes = self.sizes(query, key)
         q, k, v = self._project(query, key, value)
-        samples, _, queries, _ = q.shape
-        sizes = samples, queries, k.shape[2]
         mask, is_causal = self.merged_mask(
             attn_mask, key_padding_mask, is_causal, sizes, q.dtype, batched, need_weights
         )
@@ -60,12 +59,37 @@ class MultiheadAttention(DropIn, nn.MultiheadAttention):
         out = out.transpose(1, 2) if self.batch_first else out.permute(2, 0, 1, 3)
         return self._project_out(out.reshape(query.shape)), weights
 
-    def attend_packed(self, x: Tensor, packing: Packing) -> Tensor:
-        """Self-attention on (1, tokens, width)."""
-        q, k, v = linear(x, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
-        return self._project_out(
-            attend(q, k, v, self.head_dim, packing, self.dropout if self.training else 0.0)
+    def describe(self, reads_memory: bool) -> Attention | None:
+        """As a part of a layer, unless it has to be called."""
+        is_usual = self.bias_k is None and not self.add_zero_attn and self._qkv_same_embed_dim
+        if (
+            not (is_usual and is_plain(self, MultiheadAttention))
+            or has_own_tensors(self)
+            or has_own_tensors(self.out_proj)
+        ):
+            return None
+        shares = ((0, 1, 3), (1, 3, 3)) if reads_memory else ((0, 1, 1),)
+        return Attention(
+            tuple(Dense(self, ("in_proj_weight", "in_proj_bias"), share=x) for x in shares),
+            Dense(self.out_proj),
+            self.head_dim,
+            self.head_dim**-0.5,
+            self.dropout if self.training else 0.0,
+            reads_memory,
         )
+
+    def sizes(self, query: Tensor, key: Tensor) -> tuple[int, int, int]:
+        """The numbers of samples, queries and keys."""
+        if query.dim() not in (2, 3) or query.shape[-1] != self.embed_dim:
+            raise invalid(
+                _NAME, "query", f"have 2 or 3 dimensions and width {self.embed_dim}", query
+            )
+        batch = 0 if self.batch_first else 1
+        if key.dim() != query.dim() or (key.dim() == 3 and key.shape[batch] != query.shape[batch]):
+            raise invalid(_NAME, "key", f"have the batch size of query, {tuple(query.shape)}", key)
+        if query.dim() == 2:
+            return 1, query.shape[0], key.shape[0]
+        return query.shape[batch], query.shape[1 - batch], key.shape[1 - batch]
 
     def _project_out(self, x: Tensor) -> Tensor:
         out_proj = self.out_proj  # torch reads its weights too, and never calls it
@@ -73,17 +97,9 @@ class MultiheadAttention(DropIn, nn.MultiheadAttention):
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
         """Q, K and V as (samples, heads, tokens, head size), in as few products as possible."""
-        if query.dim() not in (2, 3) or query.shape[-1] != self.embed_dim:
-            raise invalid(
-                _NAME, "query", f"have 2 or 3 dimensions and width {self.embed_dim}", query
-            )
         weight, bias, width = self.in_proj_weight, self.in_proj_bias, self.embed_dim
         if query is key and key is value and weight is not None:
             return self._split_heads(linear(query, weight, bias), 3)
-
-        batch = 0 if self.batch_first else 1
-        if key.dim() != query.dim() or (key.dim() == 3 and key.shape[batch] != query.shape[batch]):
-            raise invalid(_NAME, "key", f"have the batch size of query, {tuple(query.shape)}", key)
         if value.shape[:-1] != key.shape[:-1]:
             raise invalid(
                 _NAME, "value", f"have the batch size and length of key, {tuple(key.shape)}", value

@@ -1,14 +1,13 @@
 import torch
 from torch import Tensor, fx, nn
 
-from fusedformer.nn.blocks import project
-from fusedformer.nn.drop_in import leaf_for_fx
-from fusedformer.nn.inspection import global_observer, is_plain
+from fusedformer.layers import binding, description
+from fusedformer.layers.drop_in import leaf_for_fx
+from fusedformer.layers.inspection import global_observer
+from fusedformer.layers.memo import remembered
+from fusedformer.layers.steps import STEPS
 from fusedformer.ops.arguments import activation_code
-from fusedformer.ops.feed_forward import feed_forward
 from fusedformer.reference.activation import ACTIVATIONS
-
-fx.wrap("feed_forward")
 
 
 class FeedForward(nn.Module):
@@ -51,24 +50,15 @@ class FeedForward(nn.Module):
 
     @leaf_for_fx
     def _fused(self, x: Tensor) -> Tensor:
-        expand, up, dropout, contract = self.linear1, self.up, self.dropout, self.linear2
-        if global_observer():
-            return self._by_modules(x, ACTIVATIONS[self.activation](expand(x)))
-        if is_plain(dropout, nn.Dropout) and all(
-            part is None or is_plain(part, nn.Linear) for part in (expand, up, contract)
-        ):
-            return feed_forward(
-                x,
-                expand.weight,
-                expand.bias,
-                contract.weight,
-                contract.bias,
-                self.activation,
-                up=None if up is None else up.weight,
-                dropout_p=dropout.p if dropout.training else 0.0,
-            )
-        hidden = project(x, expand, ACTIVATIONS[self.activation])
-        return project(dropout(hidden if up is None else hidden * project(x, up)), contract)
+        if global_observer() or isinstance(x, fx.Proxy):
+            return self._by_modules(x, ACTIVATIONS[self.activation](self.linear1(x)))
+        return STEPS.feed_forward(x, remembered(self, FeedForward.describe))
+
+    def describe(self) -> description.FeedForward:
+        up = None if self.up is None else binding.projection(self.up)
+        expand, contract = binding.projection(self.linear1), binding.projection(self.linear2)
+        dropout = binding.dropout(self.dropout)
+        return description.FeedForward(expand, self.activation, dropout, contract, up)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

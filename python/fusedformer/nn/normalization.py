@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fusedformer.nn.drop_in import DropIn, instead_of, leaf_for_fx
+from fusedformer.layers.drop_in import DropIn, instead_of, leaf_for_fx
 from fusedformer.ops.add_norm import add_layer_norm
 from fusedformer.ops.arguments import invalid
 

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from fusedformer.nn.drop_in import leaf_for_fx
+from fusedformer.layers.drop_in import leaf_for_fx
 from fusedformer.ops.arguments import invalid
 
 

@@ -1,16 +1,27 @@
 """Drop-ins for torch's stacks of Transformer layers."""
 
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fusedformer.nn import blocks
+from fusedformer.layers import binding
+from fusedformer.layers.chain import Chain
+from fusedformer.layers.context import Context
+from fusedformer.layers.description import OpaqueAttention, takes_packed_tokens
+from fusedformer.layers.drop_in import DropIn, instead_of
+from fusedformer.layers.inspection import can_be_skipped, is_observed
+from fusedformer.layers.memo import remembered
+from fusedformer.layers.packing import Packing, can_pack, read_flags
+from fusedformer.layers.provenance import foreign_code
+from fusedformer.layers.steps import STEPS
 from fusedformer.nn.attention import MultiheadAttention
-from fusedformer.nn.drop_in import DropIn, instead_of
-from fusedformer.nn.packing import Packing, can_pack, read_if
-from fusedformer.nn.transformer_layers import TransformerDecoderLayer, TransformerEncoderLayer
+from fusedformer.nn.transformer_layers import (
+    Masks,
+    TransformerDecoderLayer,
+    TransformerEncoderLayer,
+)
 
 # Added to a score, this leaves a weight of exactly zero.
 _HIDES_A_KEY = -1e4
@@ -23,8 +34,41 @@ def _adopt(module: nn.Module) -> None:
             part.__class__ = DROP_INS[type(part)]
 
 
+class _Layers(NamedTuple):
+    are_ours: bool = False
+    # Only our own code sees the masks and flags that they are given.
+    hide_masks: bool = False
+    take_packed_tokens: bool = False
+    # All of them, if none has to be called.
+    chain: Chain | None = None
+
+
+def _inspect(stack: Any, cls: Any) -> _Layers:
+    modules = list(stack.layers)
+    if not modules or not all(isinstance(module, cls) for module in modules):
+        return _Layers()
+    described = {module: module.describe() for module in dict.fromkeys(modules)}
+    hide_masks = not any(
+        foreign_code(module) or isinstance(layer.sublayers[0].body, OpaqueAttention)
+        for module, layer in described.items()
+    )
+    take_packed = hide_masks and all(
+        not is_observed(module) and takes_packed_tokens(layer)
+        for module, layer in described.items()
+    )
+    if not hide_masks or torch.compiler.is_compiling() or not all(map(can_be_skipped, described)):
+        return _Layers(True, hide_masks, take_packed)
+    attentions = (
+        x for module in described for x in module.children() if isinstance(x, MultiheadAttention)
+    )
+    are_alike = len({(x.batch_first, x.num_heads) for x in attentions}) == 1
+    return _Layers(
+        True, True, take_packed, Chain([described[x] for x in modules]) if are_alike else None
+    )
+
+
 def _finish(x: Tensor, norm: nn.Module | None) -> Tensor:
-    return x if norm is None else blocks.add_norm(x, None, None, norm)
+    return x if norm is None else STEPS.add_norm(x, None, 0.0, binding.norm(norm))
 
 
 class TransformerEncoder(DropIn, nn.TransformerEncoder):
@@ -50,34 +94,35 @@ class TransformerEncoder(DropIn, nn.TransformerEncoder):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        layers, padding = self.layers, src_key_padding_mask
-        if not all(
-            isinstance(x, TransformerEncoderLayer)
-            and (self.skip_padding is not None or x.is_unobserved())
-            for x in layers
-        ):
+        layers: Any = self.layers
+        padding = src_key_padding_mask
+        found = remembered(self, _inspect, TransformerEncoderLayer)
+        if not (found.hide_masks if self.skip_padding is None else found.are_ours):
             return super().forward(src, mask, padding, is_causal)
         x, dropped = src, None
         if padding is not None and self._may_skip(src, mask, padding):
             dropped, is_pure = self._read_padding(padding)
-            real = read_if(~dropped, is_pure) if can_pack(src) else None
+            real = read_flags(~dropped, is_pure) if can_pack(src) else None
             if not self.skip_padding and (real is None or (real[:, 1:] > real[:, :-1]).any()):
                 dropped = None  # torch skips only padding that is on the right
             elif real is not None:
-                if mask is None and not is_causal and all(x.takes_packed_tokens() for x in layers):
-                    return _finish(self._run_packed(src, Packing(real, src.device)), self.norm)
+                if mask is None and not is_causal and found.take_packed_tokens:
+                    packed = self._run_packed(src, Packing(real, src.device), found.chain)
+                    return _finish(packed, self.norm)
                 padding = dropped
-        for layer in layers:
-            # The kernel skips masked tiles by itself, so a causal mask need not be detected.
+        # The kernel skips masked tiles by itself, so a causal mask need not be detected.
+        if found.chain is not None:
+            x = layers[0].run(found.chain, x, None, Masks(mask, padding, bool(is_causal)))
+        for layer in layers if found.chain is None else ():
             x = layer(x, src_mask=mask, is_causal=bool(is_causal), src_key_padding_mask=padding)
         if dropped is not None:
             x = x.masked_fill(self._swap_if_sequence_first(dropped[..., None]), 0)
         return _finish(x, self.norm)
 
-    def _read_padding(self, padding: Tensor) -> tuple[Tensor, Tensor]:
+    def _read_padding(self, padding: Tensor) -> tuple[Tensor, Tensor | None]:
         """Which tokens are padding, and whether the mask says nothing else."""
         if padding.dtype == torch.bool:
-            return padding, padding.new_ones(())
+            return padding, None
         dropped, is_zero = padding <= _HIDES_A_KEY, padding == 0
         if self.skip_padding or padding.numel() == 0:
             return dropped, (dropped | is_zero).all()
@@ -105,9 +150,11 @@ class TransformerEncoder(DropIn, nn.TransformerEncoder):
         attention: Any = self.layers[0].self_attn
         return x if attention.batch_first else x.transpose(0, 1)
 
-    def _run_packed(self, src: Tensor, packing: Packing) -> Tensor:
+    def _run_packed(self, src: Tensor, packing: Packing, chain: Chain | None) -> Tensor:
         x = packing.pack(self._swap_if_sequence_first(src))
-        for layer in self.layers:
+        if chain is not None:
+            x = chain.run(x, Context(packing=packing, packs_attention=True))
+        for layer in self.layers if chain is None else ():
             x = layer(x, packing=packing)
         return self._swap_if_sequence_first(packing.unpack(x)).contiguous()
 
@@ -146,12 +193,16 @@ class TransformerDecoder(DropIn, nn.TransformerDecoder):
             "tgt_key_padding_mask": tgt_key_padding_mask,
             "memory_key_padding_mask": memory_key_padding_mask,
         }
-        if not all(
-            isinstance(x, TransformerDecoderLayer) and x.is_unobserved() for x in self.layers
-        ):
+        found = remembered(self, _inspect, TransformerDecoderLayer)
+        if not found.hide_masks:
             return super().forward(
                 tgt, memory, **masks, tgt_is_causal=tgt_is_causal, memory_is_causal=memory_is_causal
             )
+        if found.chain is not None:
+            own = Masks(tgt_mask, tgt_key_padding_mask, bool(tgt_is_causal))
+            cross = Masks(memory_mask, memory_key_padding_mask, memory_is_causal)
+            first: Any = self.layers[0]
+            return _finish(first.run(found.chain, tgt, memory, own, cross), self.norm)
         for layer in self.layers:
             tgt = layer(
                 tgt,

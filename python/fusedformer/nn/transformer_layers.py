@@ -1,71 +1,104 @@
 """Drop-ins for torch's Transformer layers. Construction and parameters are torch's own."""
 
-from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fusedformer.nn import blocks
+from fusedformer.layers import binding
+from fusedformer.layers.chain import Chain
+from fusedformer.layers.context import Context, Mask
+from fusedformer.layers.description import FeedForward, Layer, Opaque, OpaqueAttention, Sublayer
+from fusedformer.layers.drop_in import DropIn, instead_of
+from fusedformer.layers.memo import remembered
+from fusedformer.layers.packing import Packing
 from fusedformer.nn.attention import MultiheadAttention
-from fusedformer.nn.drop_in import DropIn, instead_of
-from fusedformer.nn.inspection import is_observed, is_plain, is_tokenwise
-from fusedformer.nn.packing import Packing
-from fusedformer.nn.provenance import foreign_code
+
+_ATTENTIONS = ("self_attn", "multihead_attn")
 
 
-class _FusedLayer(DropIn):
+class Masks(NamedTuple):
+    """One attention's, as torch's layers take them."""
+
+    attn_mask: Tensor | None
+    key_padding_mask: Tensor | None
+    is_causal: bool
+
+
+class TorchLayer(DropIn):
     norm_first: bool
+    _attentions: int
 
     def _adopt_attention(self) -> None:
         for child in self.children():
             if type(child) is nn.MultiheadAttention:
                 child.__class__ = MultiheadAttention
 
-    def is_unobserved(self) -> bool:
-        """Whether only our own code sees the masks and flags that this layer is given."""
-        attentions = (x for name, x in self._modules.items() if name.endswith("attn"))
-        return foreign_code(self) is None and all(
-            is_plain(x, MultiheadAttention) for x in attentions
+    def describe(self) -> Layer:
+        parts: Any = self
+        modules = [getattr(self, name) for name in _ATTENTIONS[: self._attentions]]
+        bodies: list[Any] = [
+            x.describe(index > 0) if type(x) is MultiheadAttention else None
+            for index, x in enumerate(modules)
+        ]
+        if (
+            any(body is None for body in bodies)
+            or modules[0].batch_first != modules[-1].batch_first
+        ):
+            bodies = [OpaqueAttention(Opaque(x), index > 0) for index, x in enumerate(modules)]
+        expand, contract = binding.projection(parts.linear1), binding.projection(parts.linear2)
+        activation, dropout = binding.activation(parts.activation), binding.dropout(parts.dropout)
+        bodies.append(FeedForward(expand, activation, dropout, contract))
+        sublayers = []
+        for number, body in enumerate(bodies, 1):
+            norm = binding.norm(getattr(self, f"norm{number}"))
+            norms = (norm, None) if self.norm_first else (None, norm)
+            sublayers.append(
+                Sublayer(body, binding.dropout(getattr(self, f"dropout{number}")), *norms)
+            )
+        return Layer(tuple(sublayers))
+
+    def run(self, chain: Chain, x: Tensor, memory: Tensor | None, *masks: Masks) -> Tensor:
+        """`chain` starts with this layer, and any others have attentions like its own."""
+        if isinstance(chain.layers[0].sublayers[0].body, OpaqueAttention):
+            found = [Mask(keywords=self._keywords(given, x.dtype)) for given in masks]
+            return chain.run(x, Context(found[0], memory=memory, memory_mask=found[-1]))
+        modules: list[Any] = [self._modules[name] for name in _ATTENTIONS[: self._attentions]]
+        is_batched, batch_first = x.dim() == 3, modules[0].batch_first
+        found = [
+            Mask(*module.merged_mask(*given, module.sizes(x, source), x.dtype, is_batched))
+            for module, source, given in zip(modules, (x, memory), masks, strict=False)
+        ]
+        if not is_batched:
+            x, memory = x[None], None if memory is None else memory[None]
+        context = Context(
+            found[0],
+            memory=memory,
+            memory_mask=Mask() if memory is None else found[1],
+            is_sequence_first=is_batched and not batch_first,
         )
+        return chain.run(x, context) if is_batched else chain.run(x, context)[0]
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        return blocks.feed_forward(x, self.linear1, self.activation, self.dropout, self.linear2)
+    def _keywords(self, masks: Masks, dtype: torch.dtype) -> dict[str, Any]:
+        return {"attn_mask": masks[0], "key_padding_mask": masks[1], "is_causal": masks[2]}
 
 
-def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def _chain(layer: Any) -> Chain:
+    return Chain([layer.describe()])
+
+
+def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     if mask is None or mask.dtype != torch.bool:
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
 
 
-def _attention(
-    module: nn.Module,
-    memory: Tensor | None,
-    mask: Tensor | None,
-    padding: Tensor | None,
-    is_causal: bool,
-) -> Callable[[Tensor], Tensor]:
-    def attend(x: Tensor) -> Tensor:
-        source = x if memory is None else memory
-        return module(
-            x,
-            source,
-            source,
-            attn_mask=mask,
-            key_padding_mask=padding,
-            need_weights=False,
-            is_causal=is_causal,
-        )[0]
-
-    return attend
-
-
-class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
+class TransformerEncoderLayer(TorchLayer, nn.TransformerEncoderLayer):
     """A drop-in for `torch.nn.TransformerEncoderLayer`."""
 
     stock = nn.TransformerEncoderLayer
+    _attentions = 1
 
     @wraps(nn.TransformerEncoderLayer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -83,100 +116,22 @@ class TransformerEncoderLayer(_FusedLayer, nn.TransformerEncoderLayer):
         packing: Packing | None = None,
     ) -> Tensor:
         """`packing` is for `TransformerEncoder`, which passes it along with packed tokens."""
-        attention: Any = self._modules["self_attn"]
-        if not self.training and self._has_usual_attention():
-            out = self._in_one_call(
-                src, attention, src_mask, src_key_padding_mask, is_causal, packing
-            )
-            if out is not None:
-                return out
+        chain = remembered(self, _chain)
         if packing is not None:
-            return self._encode(src, lambda x: attention.attend_packed(x, packing))
-        if not is_plain(attention, MultiheadAttention):  # it gets masks as torch's layer gives them
-            src_mask, src_key_padding_mask = (
-                additive(mask, src.dtype) for mask in (src_mask, src_key_padding_mask)
-            )
-        return self._encode(
-            src, _attention(attention, None, src_mask, src_key_padding_mask, is_causal)
-        )
+            return chain.run(src, Context(packing=packing, packs_attention=True))
+        return self.run(chain, src, None, Masks(src_mask, src_key_padding_mask, is_causal))
 
-    def _has_usual_attention(self) -> bool:
-        attention: Any = self._modules["self_attn"]
-        return (
-            is_plain(attention, MultiheadAttention)
-            and attention.bias_k is None
-            and not attention.add_zero_attn
-        )
-
-    def _in_one_call(
-        self,
-        x: Tensor,
-        attention: MultiheadAttention,
-        attn_mask: Tensor | None,
-        padding: Tensor | None,
-        is_causal: bool,
-        packing: Packing | None,
-    ) -> Tensor | None:
-        weight, parts = attention.in_proj_weight, self._modules
-        if (
-            weight is None
-            or attention.training
-            or x.dim() != 3
-            or (torch.is_grad_enabled() and weight.requires_grad)
-        ):
-            return None
-        swaps = packing is None and not attention.batch_first
-        x = x.transpose(0, 1) if swaps else x
-        samples, tokens, _ = x.shape
-        mask, is_causal = attention.merged_mask(
-            attn_mask, padding, is_causal, (samples, tokens, tokens), x.dtype
-        )
-        parameters = (
-            weight,
-            attention.in_proj_bias,
-            None,
-            None,
-            None,
-            None,
-            *blocks.weights_and_biases(attention.out_proj),
-        )
-        tail = blocks.LayerTail(
-            parts["dropout1"],
-            parts["norm1"],
-            parts["linear1"],
-            self.activation,
-            parts["dropout"],
-            parts["linear2"],
-            parts["dropout2"],
-            parts["norm2"],
-        )
-        size = attention.head_dim
-        out = blocks.whole_layer(
-            x, parameters, tail, packing or mask, size, size**-0.5, is_causal, self.norm_first
-        )
-        return out.transpose(0, 1).contiguous() if swaps and out is not None else out
-
-    def _encode(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        return blocks.add_sublayers(
-            x,
-            [(attend, self.dropout1, self.norm1), (self._feed_forward, self.dropout2, self.norm2)],
-            self.norm_first,
-        )
-
-    def takes_packed_tokens(self) -> bool:
-        attention = self.self_attn
-        return (
-            not is_observed(self)
-            and self._has_usual_attention()
-            and is_tokenwise(self.activation)
-            and all(part is attention or is_tokenwise(part) for part in self.children())
-        )
+    def _keywords(self, masks: Masks, dtype: torch.dtype) -> dict[str, Any]:
+        """torch's encoder layer gives its attention float masks."""
+        masks = Masks(_additive(masks[0], dtype), _additive(masks[1], dtype), masks[2])
+        return super()._keywords(masks, dtype)
 
 
-class TransformerDecoderLayer(_FusedLayer, nn.TransformerDecoderLayer):
+class TransformerDecoderLayer(TorchLayer, nn.TransformerDecoderLayer):
     """A drop-in for `torch.nn.TransformerDecoderLayer`."""
 
     stock = nn.TransformerDecoderLayer
+    _attentions = 2
 
     @wraps(nn.TransformerDecoderLayer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -199,16 +154,6 @@ class TransformerDecoderLayer(_FusedLayer, nn.TransformerDecoderLayer):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        attend = _attention(self.self_attn, None, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        consult = _attention(
-            self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
-        )
-        return blocks.add_sublayers(
-            tgt,
-            [
-                (attend, self.dropout1, self.norm1),
-                (consult, self.dropout2, self.norm2),
-                (self._feed_forward, self.dropout3, self.norm3),
-            ],
-            self.norm_first,
-        )
+        own = Masks(tgt_mask, tgt_key_padding_mask, tgt_is_causal)
+        cross = Masks(memory_mask, memory_key_padding_mask, memory_is_causal)
+        return self.run(remembered(self, _chain), tgt, memory, own, cross)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusedformer.reference.activation import NAMES
 
-_ACTIVATION_CODES = {name: code for code, name in enumerate(NAMES)}
+ACTIVATION_CODES = {name: code for code, name in enumerate(NAMES)}
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -56,9 +56,9 @@ def without_causal_bias(mask: Any, like: Tensor, is_causal: bool) -> tuple[Any, 
 
 
 def activation_code(op: str, activation: str | None) -> int:
-    if activation not in _ACTIVATION_CODES:
+    if activation not in ACTIVATION_CODES:
         raise invalid(op, "activation", f"be one of {NAMES}", activation)
-    return _ACTIVATION_CODES[activation]
+    return ACTIVATION_CODES[activation]
 
 
 def check_dropout(op: str, dropout_p: float) -> None:
@@ -71,7 +71,7 @@ def dense_like(x: Tensor) -> Tensor:
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return x.flatten(0, -2) if x.dim() > 1 else x[None]
 
 
 def evenly_spaced(x: Tensor) -> Tensor:

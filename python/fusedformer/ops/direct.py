@@ -1,6 +1,6 @@
 """The test for a call that nothing traces, transforms or differentiates.
 
-Such a call can go straight to C++ (csrc/bindings/direct.cpp, encoder_layer.cpp). This runs on every
+Such a call can go straight to C++ (csrc/bindings/direct.cpp, layers.cpp). This runs on every
 call, where microseconds decide whether a tiny input is faster than in eager PyTorch.
 """
 

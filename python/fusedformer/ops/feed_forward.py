@@ -18,10 +18,9 @@ from fusedformer.ops.autocast import autocast_lower
 from fusedformer.ops.linear import (
     Product,
     check_layer,
-    input_gradient,
     new_output,
+    product_gradients,
     sample_layer,
-    weight_gradient,
 )
 from fusedformer.reference import feed_forward as reference
 from fusedformer.reference.gradients import Gradients, Tensors
@@ -106,14 +105,20 @@ class _FeedForward(Product):
             kernels.hidden_backward(
                 grad, w2, pre, gate, seed, grad_pre, grad_gate, grad_b1, hidden, *options
             )
-            terms = [(grad_pre, w1)] if grad_gate is None else [(grad_pre, w1), (grad_gate, up)]
-            grad_x = input_gradient(kernels, x, *terms) if for_x else None
-            grad_w1 = weight_gradient(kernels, grad_pre, x, w1) if for_w1 else None
-            grad_up = weight_gradient(kernels, terms[1][0], x, up) if for_up else None
+            terms: Any
+            if grad_gate is None:
+                terms = [grad_pre], [w1], (for_x, for_w1, False)
+            else:
+                terms = [grad_pre, grad_gate], [w1, up], (for_x, for_w1, False, for_up, False)
+            grad_x, grad_w1, *others = product_gradients(kernels, x, *terms)
+            grad_up = others[1] if grad_gate is not None else None
         elif for_w2:
             kernels.activation_forward(pre, gate, seed, hidden, *options)
-        grad_w2 = None if hidden is None else weight_gradient(kernels, grad, hidden, w2)
-        return grad_x, grad_w1, grad_b1, grad_w2, grad.sum(0) if for_b2 else None, grad_up
+        source = pre if hidden is None else hidden  # whose values matter only to w2's gradient
+        _, grad_w2, grad_b2 = kernels.products_backward(
+            source, [grad], [w2], (False, for_w2, for_b2)
+        )
+        return grad_x, grad_w1, grad_b1, grad_w2, grad_b2, grad_up
 
 
 _feed_forward = _FeedForward("feed_forward")

@@ -64,26 +64,15 @@ def check_layer(
 
 
 def new_output(x: Tensor, weight: Tensor) -> Tensor:
-    *leading, _ = x.shape
-    return x.new_empty((*leading, weight.shape[0]))
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
-def input_gradient(kernels: Any, x: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
-    """The sum of `grad @ weight` over the (grad, weight) of each layer that read `x`."""
-    grad_x = dense_like(x)
-    for index, (grad, weight) in enumerate(terms):
-        kernels.matmul(grad, weight, as_matrix(grad_x), index > 0)
-    return grad_x
-
-
-def weight_gradient(kernels: Any, grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """`grad.T @ x`, laid out like the weight so that autograd need not copy it."""
-    grad_weight = torch.empty_like(weight)
-    if grad_weight.is_contiguous():
-        kernels.matmul(grad.t(), as_matrix(x), grad_weight, False)
-    else:
-        kernels.matmul(as_matrix(x).t(), grad, grad_weight.t(), False)
-    return grad_weight
+def product_gradients(kernels: Any, x: Tensor, *terms: Any) -> Gradients:
+    """A backend's `products_backward`, for an `x` of any layout."""
+    if x.is_contiguous():
+        return kernels.products_backward(x, *terms)
+    grad_x, *others = kernels.products_backward(as_matrix(x), *terms)
+    return None if grad_x is None else grad_x.view(x.shape), *others
 
 
 class Product(Op):
@@ -128,22 +117,26 @@ class _Linear(Product):
     def backward(
         self, kernels: Any, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
     ) -> Gradients:
-        x, weight = saved[:2]
+        x, weight, grad = saved[0], saved[1], evenly_spaced(grads[0])
         (activation,) = options
-        grad = as_matrix(grads[0])
-        if activation:
-            grad_out, grad = grad, dense_like(grad)
-            grad_bias = grad.new_empty(grad.shape[1]) if needs[2] else None
-            kernels.activation_backward(
-                grad_out, saved[3], None, None, grad, None, grad_bias, None, activation, 0.0
-            )
-        else:
-            grad_bias = grad.sum(0) if needs[2] else None
-        return (
-            input_gradient(kernels, x, (grad, weight)) if needs[0] else None,
-            weight_gradient(kernels, grad, x, weight) if needs[1] else None,
+        if not activation:
+            return product_gradients(kernels, x, [grad], [weight], needs)
+        grad_pre = dense_like(grad)
+        grad_bias = grad.new_empty(grad.shape[-1]) if needs[2] else None
+        kernels.activation_backward(
+            as_matrix(grad),
+            saved[3],
+            None,
+            None,
+            as_matrix(grad_pre),
+            None,
             grad_bias,
+            None,
+            activation,
+            0.0,
         )
+        found = product_gradients(kernels, x, [grad_pre], [weight], (*needs[:2], False))
+        return *found[:2], grad_bias
 
 
 _linear = _Linear("linear")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedformer import backends
-from fusedformer.backends import REFERENCE, TORCH
+from fusedformer.backends import REFERENCE, TORCH, torch_products
 from fusedformer.ops import first_use, tracing
 from fusedformer.ops.arguments import ArgumentError
 from fusedformer.ops.samples import Operand, Sample
@@ -82,7 +82,7 @@ class Op:
         self.arity = len(self.tensors)
         names = [option.split()[-1] for option in self.options.split(", ") if option]
         # Where there is dropout, its seed is the last tensor.
-        self._dropout_at = self.arity + names.index("dropout_p") if "dropout_p" in names else None
+        self.dropout_at = self.arity + names.index("dropout_p") if "dropout_p" in names else None
         OPS[name] = self
         self._register()
         # Named for the op, which is what a result's grad_fn shows.
@@ -117,7 +117,7 @@ class Op:
                 backends.fall_back(
                     self.name, obstacle or f"{first.dtype} tensors on {first.device}"
                 )
-            return self._run_reference(first.device.type, args)
+            return self.run_reference(args)
         if traced:
             return self._registered(*args, backend, training)
         if training:
@@ -140,7 +140,7 @@ class Op:
         if backends.forced is not None:
             return True
         # A checkpoint's two passes must get the same backend, or their dropout masks could differ.
-        if self._dropout_at is not None and args[self._dropout_at] > 0:
+        if self.dropout_at is not None and args[self.dropout_at] > 0:
             training = True
         use = self.name, backend, args[0].device, args[0].dtype, training, backends.uses_hopper
         known = None if is_dynamo_compiling() else first_use.verdicts.get(use)  # type: ignore[call-overload]
@@ -152,12 +152,13 @@ class Op:
     def with_seed(self, args: Any) -> Any:
         """The seed comes from torch's generator, outside the op, so that manual_seed,
         checkpointing, torch.compile and graph capture treat it as they treat torch's dropout."""
-        if self._dropout_at is None or args[self._dropout_at] == 0:
+        if self.dropout_at is None or args[self.dropout_at] == 0:
             return args
         seed = torch.randint(2**63 - 1, (), device=args[0].device)
         return *args[: self.arity - 1], seed, *args[self.arity :]
 
-    def _run_reference(self, device_type: str, args: tuple[Any, ...]) -> Tensors:
+    def run_reference(self, args: Sequence[Any]) -> Tensors:
+        device_type = args[0].device.type
         if device_type == "meta" or not torch.is_autocast_enabled(device_type):
             return self.reference(*args)
         # The inputs are cast already, and autocast would undo the float32 reductions.
@@ -183,7 +184,7 @@ class Op:
         given = [grad for grad in grads if grad is not None]
         # Other kernels than forward's could not read what it saved.
         backend = REFERENCE if backends.forced == REFERENCE else ctx.backend
-        if torch.is_grad_enabled() or not all(map(_is_ordinary, given)):
+        if torch.is_grad_enabled() or not all(map(is_ordinary, given)):
             backend = backends.fall_back(self.name, "second-order or batched gradients")
         found: Gradients
         if not given:
@@ -264,6 +265,8 @@ class _EagerFunction(torch.autograd.Function):
 class _NoKernels:
     """Stands in for a backend, so that an op's own allocation code gives its results' shapes."""
 
+    products_backward = staticmethod(torch_products.products_backward)
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *args: None
 
@@ -278,7 +281,7 @@ def _define(name: str, parameters: list[str], body: Callable[..., list[Tensor]])
     return op
 
 
-def _is_ordinary(grad: Tensor) -> bool:
+def is_ordinary(grad: Tensor) -> bool:
     return torch.compiler.is_compiling() or not (
         torch._C._are_functorch_transforms_active()
         or torch._C._functorch.is_legacy_batchedtensor(grad)

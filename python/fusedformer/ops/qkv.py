@@ -5,15 +5,14 @@ import torch
 from torch import Tensor
 
 from fusedformer.ops import samples
-from fusedformer.ops.arguments import as_matrix, evenly_spaced, floating_shape
+from fusedformer.ops.arguments import evenly_spaced, floating_shape
 from fusedformer.ops.autocast import autocast_lower
 from fusedformer.ops.linear import (
     Product,
     check_layer,
-    input_gradient,
     new_output,
+    product_gradients,
     sample_layer,
-    weight_gradient,
 )
 from fusedformer.reference.gradients import Gradients, Tensors
 from fusedformer.reference.linear import linear as reference_linear
@@ -58,18 +57,12 @@ class _Qkv(Product):
     def backward(
         self, kernels: Any, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
     ) -> Gradients:
-        x = saved[0]
-        terms = [
-            (as_matrix(new_output(x, weight).zero_() if grad is None else grad), weight)
-            for grad, weight in zip(grads, saved[1::2], strict=True)
+        x, weights = saved[0], saved[1::2]
+        grads = [
+            new_output(x, weight).zero_() if grad is None else evenly_spaced(grad)
+            for grad, weight in zip(grads, weights, strict=True)
         ]
-        found = [input_gradient(kernels, x, *terms) if needs[0] else None]
-        for (grad, weight), for_weight, for_bias in zip(
-            terms, needs[1::2], needs[2::2], strict=True
-        ):
-            found.append(weight_gradient(kernels, grad, x, weight) if for_weight else None)
-            found.append(grad.sum(0) if for_bias else None)
-        return found
+        return product_gradients(kernels, x, grads, weights, needs)
 
 
 _qkv = _Qkv("qkv")

@@ -3,7 +3,7 @@
 from fusedformer.triton.activation import activation_backward, activation_forward
 from fusedformer.triton.add_norm import add_norm_backward, add_norm_forward
 from fusedformer.triton.attention import attention_backward, attention_forward
-from fusedformer.triton.linear import feed_forward, hidden_backward, linear, matmul, qkv
+from fusedformer.triton.linear import feed_forward, hidden_backward, linear, products_backward, qkv
 from fusedformer.triton.softmax import softmax_backward, softmax_forward
 
 __all__ = [
@@ -16,7 +16,7 @@ __all__ = [
     "feed_forward",
     "hidden_backward",
     "linear",
-    "matmul",
+    "products_backward",
     "qkv",
     "softmax_backward",
     "softmax_forward",

@@ -28,7 +28,7 @@ from fusedformer.triton.tiles import Tiles, tiles_for
 # Programs sweep the outputs for this many tiles of rows at a time, which then stay in L2.
 _GROUP = tl.constexpr(8)
 
-matmul = torch_products.matmul
+products_backward = torch_products.products_backward
 
 
 class Product(NamedTuple):
@@ -141,7 +141,9 @@ def feed_forward(x: Tensor, *rest: Any) -> None:
 def hidden_backward(grad_out: Tensor, *rest: Any) -> None:
     tiles = tiles_for("hidden_backward", grad_out)
     if tiles is None:
-        torch_products.hidden_backward(matmul, elementwise.activation_backward, grad_out, *rest)
+        torch_products.hidden_backward(
+            torch_products.matmul, elementwise.activation_backward, grad_out, *rest
+        )
         return
     w2, pre, gate, seed, grad_pre, grad_gate, grad_bias, hidden, activation, dropout_p = rest
     rows, cols = pre.shape

@@ -1,0 +1,84 @@
+"""Running one or more layers in the quickest way that gives the same result."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedformer.layers.context import Context
+from fusedformer.layers.description import FeedForward, Layer, Opaque, has_dropout, leaves_of
+from fusedformer.layers.executor import execute
+from fusedformer.layers.node import run_as_one_node
+from fusedformer.layers.program import Program, Unsupported
+from fusedformer.layers.steps import STEPS
+from fusedformer.ops import tracing
+
+
+class Chain:
+    """Layers that follow each other, with nothing in between that has to see their outputs."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.layers = layers
+
+    @cached_property
+    def _leaves(self) -> list[list[Any]]:
+        return [list(leaves_of(layer)) for layer in self.layers]
+
+    @cached_property
+    def _has_only_kernels(self) -> list[bool]:
+        return [not any(isinstance(x, Opaque) for x in leaves) for leaves in self._leaves]
+
+    @cached_property
+    def _has_dropout(self) -> list[bool]:
+        return list(map(has_dropout, self.layers))
+
+    @cached_property
+    def _clamps(self) -> bool:
+        return any(x.clamp is not None for layer in self.layers for x in layer.sublayers)
+
+    @cached_property
+    def _is_chunked(self) -> bool:
+        bodies = (x.body for layer in self.layers for x in layer.sublayers)
+        return any(isinstance(body, FeedForward) and body.chunk_size > 0 for body in bodies)
+
+    @cached_property
+    def _program(self) -> Program | None:
+        if all(self._has_only_kernels) and not any(self._has_dropout):
+            with suppress(Unsupported):
+                return Program(self.layers)
+        return None
+
+    def weights(self) -> list[Tensor] | None:
+        """None unless the layers read nothing else, call no module and draw no random number."""
+        return None if self._program is None else self._program.weights()
+
+    def run(self, x: Tensor, context: Context, pools: bool = False) -> Tensor:
+        """With `pools`, the last layer computes only each sample's first token."""
+        is_plain = tracing.active() is None and self._is_plain(x, context)
+        # A CPU's loop has tiles of its own, and never holds all the hidden values.
+        program = self._program if is_plain and (x.is_cpu or not self._is_chunked) else None
+        if program is not None and (out := program.run(x, context, pools)) is not None:
+            return out
+        for index, layer in enumerate(self.layers):
+            if pools and index == len(self.layers) - 1:
+                context = context.for_first_tokens()
+            out = None
+            if is_plain and self._has_only_kernels[index] and not self._is_chunked:
+                out = run_as_one_node(
+                    layer, self._leaves[index], x, context, self._has_dropout[index]
+                )
+            x = execute(layer, x, context, STEPS) if out is None else out
+        return x
+
+    def _is_plain(self, x: Tensor, context: Context) -> bool:
+        packing = context.packing
+        return (
+            context.cache is None
+            and (packing is None or (context.packs_attention and packing.keys is None))
+            and x.dim() == 3
+            and (context.memory is None or context.memory.dim() == 3)
+            and not (x.dtype is torch.float16 and self._clamps)
+        )

@@ -1,0 +1,140 @@
+"""What a Transformer layer computes, as one value.
+
+Families and `ff.nn` bind their modules to it, and everything that runs a layer reads it. It names
+modules and holds no weight: those are read at each call. BERT's layer, for one, is
+
+    Layer((Sublayer(Attention(...), 0.1, norm_after=Norm(...)),
+           Sublayer(FeedForward(...), 0.1, norm_after=Norm(...))))
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Opaque(NamedTuple):
+    """A module or function that has to be called: it has a hook, an adapter or unknown code."""
+
+    module: Any
+    # It treats every token alike, so it may be given packed ones.
+    is_tokenwise: bool = False
+
+
+class Dense(NamedTuple):
+    """`x @ weight.T + bias`"""
+
+    module: nn.Module
+    names: tuple[str, str] = ("weight", "bias")
+    is_transposed: bool = False  # the weight is stored as (inputs, outputs)
+    # (1, 3, 3) is the last two thirds of the outputs.
+    share: tuple[int, int, int] = (0, 1, 1)
+
+    def read(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = _read(self.module, *self.names)
+        weight = weight.t() if self.is_transposed else weight
+        start, stop, parts = self.share
+        if parts == 1:
+            return weight, bias
+        rows = slice(weight.shape[0] * start // parts, weight.shape[0] * stop // parts)
+        return weight[rows], None if bias is None else bias[rows]
+
+    def split(self, count: int) -> list["Dense"]:
+        start, stop, parts = self.share
+        cuts = [start * count + (stop - start) * index for index in range(count + 1)]
+        return [self._replace(share=(*cuts[i : i + 2], parts * count)) for i in range(count)]  # type: ignore[arg-type]
+
+
+class Norm(NamedTuple):
+    """LayerNorm over the last axis, or T5's RMSNorm, whose result takes its weight's dtype."""
+
+    module: nn.Module
+    eps: float
+    width: int
+    is_centered: bool
+
+    @property
+    def names(self) -> tuple[str, str | None]:
+        return "weight", "bias" if self.is_centered else None
+
+    def read(self) -> tuple[Tensor | None, Tensor | None]:
+        return _read(self.module, *self.names)
+
+
+def _read(module: nn.Module, weight: str, bias: str | None) -> tuple[Any, Any]:
+    # Module.__getattr__ costs ten times the lookup. A DataParallel replica has plain attributes.
+    own = module._parameters
+    if weight in own and (bias is None or bias in own):
+        return own[weight], None if bias is None else own[bias]
+    return getattr(module, weight), None if bias is None else getattr(module, bias)
+
+
+Projection = Dense | Opaque
+Dropout = float | Opaque
+Leaf = Dense | Norm | Opaque
+
+
+class Attention(NamedTuple):
+    # Queries, keys and values. Where there are fewer than three, the last yields the rest side by
+    # side.
+    projections: tuple[Projection, ...]
+    output: Projection
+    head_size: int
+    scale: float
+    dropout: float
+    # Cross-attention: keys and values come from an encoder's output.
+    reads_memory: bool = False
+    cache_index: int | None = None
+
+
+class OpaqueAttention(NamedTuple):
+    """A module that is called as `nn.MultiheadAttention` is."""
+
+    module: Opaque
+    reads_memory: bool = False
+
+
+class FeedForward(NamedTuple):
+    """`contract(dropout(activation(expand(x)) * up(x)))`"""
+
+    expand: Projection
+    activation: str | Opaque | None
+    dropout: Dropout
+    contract: Projection
+    up: Projection | None = None
+    # At most so many positions of each sample have their hidden values at a time, if not 0.
+    chunk_size: int = 0
+    # `contract` may be kept in float32 in a float16 model.
+    casts_hidden: bool = False
+
+
+class Sublayer(NamedTuple):
+    """`norm_after(x + dropout(body(norm_before(x))))`, with one of the two norms."""
+
+    body: Attention | OpaqueAttention | FeedForward
+    dropout: Dropout
+    norm_before: Norm | Opaque | None = None
+    norm_after: Norm | Opaque | None = None
+    # Keeps a float16 result finite.
+    clamp: Callable[[Tensor], Tensor] | None = None
+
+
+class Layer(NamedTuple):
+    sublayers: tuple[Sublayer, ...]
+
+
+def leaves_of(part: Any) -> Iterator[Leaf]:
+    """Every module that a layer, or a part of one, replaces by a kernel or calls."""
+    if isinstance(part, (Dense, Norm, Opaque)):
+        yield part
+    elif isinstance(part, tuple):
+        for field in part:
+            yield from leaves_of(field)
+
+
+def has_dropout(layer: Layer) -> bool:
+    return any(x.dropout or getattr(x.body, "dropout", 0) for x in layer.sublayers)
+
+
+def takes_packed_tokens(part: Any) -> bool:
+    return all(leaf.is_tokenwise for leaf in leaves_of(part) if isinstance(leaf, Opaque))

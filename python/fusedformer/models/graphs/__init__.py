@@ -1,0 +1,1 @@
+"""Replaying an encoder from CUDA graphs."""

@@ -1,0 +1,66 @@
+"""Replaying an encoder's layers from a graph, where that gives what running them gives."""
+
+from collections.abc import Callable
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from fusedformer import backends
+from fusedformer.layers.chain import Chain
+from fusedformer.layers.context import Context, Mask
+from fusedformer.layers.packing import Packing, can_pack
+from fusedformer.models.graphs import cache
+from fusedformer.models.graphs.buckets import place
+from fusedformer.ops import tracing
+
+# Where and how a weight lies, which assigning to its `data` changes.
+_PLACE = Tensor.data_ptr, Tensor.stride, attrgetter("shape"), attrgetter("dtype")
+
+
+def can_replay(x: Tensor) -> bool:
+    """Autocast's copies of the weights would not outlive the call, and modes must see every op."""
+    return (
+        can_pack(x)
+        and cache.Recorder.serves(x.device)
+        and not torch.is_grad_enabled()
+        and not torch._C._is_any_autocast_enabled()
+        and tracing.active() is None
+    )
+
+
+def replay(
+    graphs: cache.Graphs,
+    chain: Chain,
+    x: Tensor,
+    packing: Packing,
+    pools: bool,
+    relative_bias: Callable[[int], Tensor | None],
+) -> Tensor | None:
+    """The last layer's output, or None if this call has no graph."""
+    # A replay runs no Python: no adapter, no hook that gathers weights, and no dropout.
+    weights, lengths = chain.weights(), packing.lengths()
+    if weights is None or lengths is None or (placement := place(lengths)) is None:
+        return None
+    bucket, offsets, first = placement
+    tokens, table = packing.pack(x)[0], relative_bias(bucket.longest)
+    rows = slice(first, first + len(lengths)) if pools else slice(len(tokens))
+    inputs = [tokens, torch.tensor(offsets, dtype=torch.int32, device="cpu")]
+
+    def run_layers(tokens: Tensor, cu_seq: Tensor, table: Tensor | None = None) -> Tensor:
+        own = packing.with_offsets(cu_seq, bucket.longest)
+        return chain.run(tokens[None], Context(Mask(table), own, packs_attention=True), pools)[0]
+
+    settings = backends.forced, backends.uses_hopper, torch.backends.cuda.matmul.fp32_precision
+    out = graphs.run(
+        # A graph reads weights by their addresses, so new values there need no new graph.
+        [list(map(read, weights)) for read in _PLACE],
+        (bucket, pools, settings, tokens.dtype, tokens.device, tokens.shape[-1]),
+        inputs if table is None else [*inputs, table],
+        bucket.tokens,
+        run_layers,
+        lambda out: out[rows].clone(),
+    )
+    if out is None:
+        return None
+    return out[:, None] if pools else packing.unpack(out[None])
