@@ -9,6 +9,8 @@ namespace {
 // An accumulator sums this many terms from zero before joining the total. One straight sum over
 // 3072 terms has six times the error of a BLAS.
 constexpr Index kRun = 128;
+// A tile of two vectors fills 16 registers. Unrolled, it is slower: GCC moves the sums around.
+constexpr int kUnrolledSteps = kTileVectors > 2 ? kRowsPerPrefetch : 1;
 
 template <int Rows, int Vectors, bool Quads, bool Pairs>
 __attribute__((noinline)) void tile(const float* a, Index row_stride, Index depth_stride, Block b,
@@ -37,7 +39,7 @@ __attribute__((noinline)) void tile(const float* a, Index row_stride, Index dept
     depth -= left;
     for (; left >= kRowsPerPrefetch; left -= kRowsPerPrefetch) {
       prefetcher.step();
-      FF_UNROLL
+#pragma GCC unroll kUnrolledSteps
       for (int i = 0; i < kRowsPerPrefetch; ++i) step();
     }
     for (; left > 0; --left) step();
