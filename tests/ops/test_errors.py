@@ -76,7 +76,7 @@ def test_a_forced_backend_raises_rather_than_fall_back(name):
         lambda ops: ops.linear_cpu(x, w, None, torch.empty(3, 5), None, 0),
         lambda ops: ops.linear_cpu(x, w, None, torch.empty(1).expand(3, 4), None, 0),
         lambda ops: ops.linear_cpu(x, w, None, torch.empty(3, 4), None, 99),
-        lambda ops: ops.matmul_cpu(x, w, torch.empty(3, 8), False),
+        lambda ops: ops.matmul_cpu(x, w, torch.empty(3, 8)),
         lambda ops: ops.softmax_forward_cpu(
             x, None, None, torch.empty(1, 8), None, 1.0, False, 0.0
         ),

@@ -81,8 +81,8 @@ def suits_layers(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
     return not torch_multiplies_faster(x, query_weight)
 
 
-def _multiply(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
-    (torch_products.matmul if torch_multiplies_faster(a, b.t()) else _matmul)(a, b, out, accumulate)
+def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
+    (torch_products.matmul if torch_multiplies_faster(a, b.t()) else _matmul)(a, b, out)
 
 
 def products_backward(

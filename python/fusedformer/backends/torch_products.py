@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor, accumulate: bool) -> None:
-    out.addmm_(a, b, beta=int(accumulate))
+def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
+    torch.mm(a, b, out=out)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
@@ -98,5 +98,5 @@ def hidden_backward(
     *rest: Any,
 ) -> None:
     """`activation_backward` of `grad_out @ w2`."""
-    multiply(grad_out, w2, grad_pre, False)
+    multiply(grad_out, w2, grad_pre)
     activation_backward(grad_pre, pre, gate, seed, grad_pre, *rest)
