@@ -49,14 +49,14 @@ def norm(rows):
     return chosen("add_layer_norm", (rows, 768), *[None] * 4, options=[1e-5, 0.0, False])
 
 
-def attention(samples, width=64, mask=None, dropout_p=0.0, **options):
+def attention(samples, width=64, mask=None, dropout_p=0.0, window=(-1, -1), **options):
     heads = (samples, 12, 512, width)
-    rest = [0, 0, None, False, dropout_p]
+    rest = [0, 0, None, False, dropout_p, *window]
     return chosen("attention", *[heads] * 3, mask, None, None, None, options=rest, **options)
 
 
 def packed(tokens, sequences):
-    heads, offsets, rest = (tokens, 12, 64), (sequences + 1,), [512, 512, None, False, 0.0]
+    heads, offsets, rest = (tokens, 12, 64), (sequences + 1,), [512, 512, None, False, 0.0, -1, -1]
     return chosen("varlen_attention", *[heads] * 3, None, offsets, offsets, None, options=rest)
 
 
@@ -69,6 +69,7 @@ def test_the_defaults_of_a_new_card(card):
     assert attention(1, dtype=torch.float32) == attention(64, mask=(512, 512)) == "torch"
     assert attention(64, mask=(512, 512), trained=[3]) == attention(64, width=26) == "triton"
     assert attention(64, mask=(512, 512), dropout_p=0.1) == "triton"  # as with gradients
+    assert attention(64, window=(64, 64)) == "triton"
     assert [packed(600, 3), packed(20_000, 64), packed(64 * 512, 64)] == ["cuda", "triton", "torch"]
     assert product(1, dtype=torch.float64) is None
 
@@ -90,8 +91,8 @@ def test_without_the_cuda_library_small_calls_are_torchs(card):
 def test_an_old_card_runs_what_it_can(card):
     card((7, 5))
     assert backends.describe(GPU, torch.float16, is_small=True) == (
-        "the cuda backend for add_layer_norm, add_rms_norm, feed_forward, linear, qkv, softmax, "
-        "and the torch backend for attention, varlen_attention"
+        "the cuda backend for add_layer_norm, add_rms_norm, feed_forward, linear, qkv, rotary, "
+        "softmax, and the torch backend for attention, varlen_attention"
     )
     card((6, 1), has_cuda=False)
     assert backends.describe(GPU, torch.float32) == "the torch backend"
@@ -105,7 +106,7 @@ def test_a_wide_head_goes_to_the_next_backend(card, monkeypatch, width, expected
     with FakeTensorMode():
         x = torch.empty(1, 2, 3, width, dtype=torch.float16, device=GPU)
         assert (
-            OPS["attention"].choose([x, x, x, *[None] * 4, 0, 0, 1, False, 0], False, True)
+            OPS["attention"].choose([x, x, x, *[None] * 4, 0, 0, 1, False, 0, -1, -1], False, True)
             == expected
         )
 

@@ -129,8 +129,13 @@ Dropout dropout_from(const OptionalTensor& seed, double probability) {
           probability < 1 ? static_cast<float>(1 / (1 - probability)) : 0.f};
 }
 
+Window window_from(bool is_causal, int64_t left, int64_t right) {
+  const auto reach = [](Index keys) { return static_cast<int>(max(-1, min(keys, INT32_MAX))); };
+  return {is_causal, reach(left), reach(right)};
+}
+
 Activation activation_from(int64_t code) {
-  require(code >= 0 && code <= static_cast<int>(Activation::kSigmoid), "activation", "is unknown");
+  require(code >= 0 && code < kActivations, "activation", "is unknown");
   return static_cast<Activation>(code);
 }
 

@@ -69,6 +69,7 @@ OptionalTensor try_allocate(const Tensor& like, int32_t dtype, Index rank, const
                             const Index* strides);
 
 Dropout dropout_from(const OptionalTensor& seed, double probability);
+Window window_from(bool is_causal, int64_t left, int64_t right);
 Activation activation_from(int64_t code);
 
 // Cumulative sequence lengths, whose values are not looked at.

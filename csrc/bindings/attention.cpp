@@ -46,13 +46,13 @@ class Inputs {
     return tensor.grid(args.query.samples, heads, args.key.first.rows, cols, packed);
   }
 
-  void complete(const Argument& out, const Argument& stats, double scale, bool is_causal,
+  void complete(const Argument& out, const Argument& stats, double scale, Window window,
                 Dropout dropout) {
     args.out = per_query(out, args.value.first.cols);
     args.stats = per_query(stats, 2);
     require(!args.stats || args.stats.first.dtype == Dtype::kFloat32, "stats", "must be float32");
     args.scale = static_cast<float>(scale);
-    args.is_causal = is_causal;
+    args.window = window;
     args.dropout = dropout;
   }
 
@@ -76,10 +76,10 @@ class Inputs {
 void attention_forward(Tensor query, Tensor key, Tensor value, OptionalTensor bias,
                        OptionalTensor cu_seq_q, OptionalTensor cu_seq_k, OptionalTensor seed,
                        Tensor out, OptionalTensor stats, int64_t max_q, int64_t max_k, double scale,
-                       bool is_causal, double dropout_p) {
+                       bool is_causal, double dropout_p, int64_t left, int64_t right) {
   Backend backend(query);
   Inputs inputs(backend, query, key, value, bias, cu_seq_q, cu_seq_k, max_q, max_k);
-  inputs.complete(FF_OUTPUT(out), FF_OUTPUT(stats), scale, is_causal,
+  inputs.complete(FF_OUTPUT(out), FF_OUTPUT(stats), scale, window_from(is_causal, left, right),
                   dropout_from(seed, dropout_p));
   backend.run(inputs.args);
 }
@@ -89,10 +89,11 @@ void attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
                         OptionalTensor seed, Tensor out, Tensor stats, OptionalTensor grad_query,
                         OptionalTensor grad_key, OptionalTensor grad_value,
                         OptionalTensor grad_bias, int64_t max_q, int64_t max_k, double scale,
-                        bool is_causal, double dropout_p) {
+                        bool is_causal, double dropout_p, int64_t left, int64_t right) {
   Backend backend(query);
   Inputs inputs(backend, query, key, value, bias, cu_seq_q, cu_seq_k, max_q, max_k);
-  inputs.complete(FF_INPUT(out), FF_INPUT(stats), scale, is_causal, dropout_from(seed, dropout_p));
+  inputs.complete(FF_INPUT(out), FF_INPUT(stats), scale, window_from(is_causal, left, right),
+                  dropout_from(seed, dropout_p));
   const Index key_width = inputs.args.key.first.cols, value_width = inputs.args.value.first.cols;
   backend.run(AttentionBackward{
       .forward = inputs.args,
@@ -107,8 +108,8 @@ void attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value,
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
-  m.def(FF_OP(attention_forward) "(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? cu_seq_q, Tensor? cu_seq_k, Tensor? seed, Tensor(a!) out, Tensor(b!)? stats, int max_q, int max_k, float scale, bool is_causal, float dropout_p) -> ()");
-  m.def(FF_OP(attention_backward) "(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? cu_seq_q, Tensor? cu_seq_k, Tensor? seed, Tensor out, Tensor stats, Tensor(a!)? grad_query, Tensor(b!)? grad_key, Tensor(c!)? grad_value, Tensor(d!)? grad_bias, int max_q, int max_k, float scale, bool is_causal, float dropout_p) -> ()");
+  m.def(FF_OP(attention_forward) "(Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? cu_seq_q, Tensor? cu_seq_k, Tensor? seed, Tensor(a!) out, Tensor(b!)? stats, int max_q, int max_k, float scale, bool is_causal, float dropout_p, int left, int right) -> ()");
+  m.def(FF_OP(attention_backward) "(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? cu_seq_q, Tensor? cu_seq_k, Tensor? seed, Tensor out, Tensor stats, Tensor(a!)? grad_query, Tensor(b!)? grad_key, Tensor(c!)? grad_value, Tensor(d!)? grad_bias, int max_q, int max_k, float scale, bool is_causal, float dropout_p, int left, int right) -> ()");
 }
 
 FF_IMPLEMENTATIONS(m) {

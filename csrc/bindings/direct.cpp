@@ -111,14 +111,17 @@ OptionalTensor linear(Tensor x, Tensor weight, OptionalTensor bias, int64_t acti
 }
 
 OptionalTensor attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask,
-                         std::optional<double> scale, bool is_causal) {
+                         std::optional<double> scale, bool is_causal, bool enable_gqa) {
   if (query.dim() != 4 || key.dim() != 4) return {};
   // On a GPU, a call with much arithmetic may be another backend's.
   if (!is_small(query, kOnGpu ? std::max(1., key.size(2) / 512.) : 1)) return {};
   const Sizes q = query.sizes();
-  const Index keys = key.size(2), key_sizes[] = {q[0], q[1], keys, q[3]};
-  if (q[3] > Backend::kWidestHead || !matches(&key, query, key_sizes) ||
-      !matches(&value, query, key_sizes) || !broadcasts(mask, query, {q[0], q[1], q[2], keys})) {
+  const Index key_heads = key.size(1), keys = key.size(2),
+              key_sizes[] = {q[0], key_heads, keys, q[3]};
+  const bool are_grouped = enable_gqa && key_heads > 0 && q[1] % key_heads == 0;
+  if (q[3] > Backend::kWidestHead || (key_heads != q[1] && !are_grouped) ||
+      !matches(&key, query, key_sizes) || !matches(&value, query, key_sizes) ||
+      !broadcasts(mask, query, {q[0], q[1], q[2], keys})) {
     return {};
   }
   const OptionalTensor out = allocate(query, q[3], true);
@@ -134,7 +137,7 @@ OptionalTensor attention(Tensor query, Tensor key, Tensor value, OptionalTensor 
   args.max_queries = q[2];
   args.max_keys = keys;
   args.scale = static_cast<float>(scale.value_or(1 / std::sqrt(q[3])));
-  args.is_causal = is_causal;
+  args.window.is_causal = is_causal;
   backend.run(args);
   return out;
 }
@@ -145,7 +148,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
   m.def(FF_OP(softmax_direct) "(Tensor scores, Tensor? mask, float scale) -> Tensor?");
   m.def(FF_OP(add_norm_direct) "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered) -> Tensor?");
   m.def(FF_OP(linear_direct) "(Tensor x, Tensor weight, Tensor? bias, int activation) -> Tensor?");
-  m.def(FF_OP(attention_direct) "(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, bool is_causal) -> Tensor?");
+  m.def(FF_OP(attention_direct) "(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, bool is_causal, bool enable_gqa) -> Tensor?");
 }
 
 FF_IMPLEMENTATIONS(m) {

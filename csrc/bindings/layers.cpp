@@ -8,7 +8,10 @@ using torch::headeronly::ScalarType;
 
 // A row of `codes`. A weight is known by its place in the list, and -1 is none.
 struct Code {
-  Index body, norm_first, centered, head_size_or_activation, norm_weight, norm_bias;
+  Index body, norm_first, head_size_or_activation, branch_scale;
+  struct Norm {
+    Index kind, weight, bias;
+  } norms[4];  // the sublayer's own, the branch's, the queries' and the keys'
   struct Product {
     Index weight, bias, is_transposed;
     Index start, stop, parts;  // its outputs are shares `start` to `stop` of `parts`
@@ -17,7 +20,12 @@ struct Code {
 
 // A row of `numbers`.
 struct Numbers {
-  double eps, scale;
+  double scale, eps[4];
+};
+
+// What a call gives one attention. Its tensors are known by their place in `inputs`.
+struct Mask {
+  Index bias, cos, sin, is_causal, left, right;
 };
 
 template <class Row>
@@ -32,9 +40,16 @@ class Weights {
  public:
   Weights(const std::vector<Tensor>& tensors, const Matrix& x) : tensors_(tensors), x_(x) {}
 
-  Norm norm(const Code& code, double eps) const {
-    return {vector(code.norm_weight, x_.cols), vector(code.norm_bias, x_.cols),
-            static_cast<float>(eps), code.centered != 0};
+  Norm norm(const Code::Norm& code, double eps, Index width) const {
+    require(code.kind >= 0 && code.kind <= Norm::kOffsetRms, "codes", "have an unknown norm");
+    return {static_cast<Norm::Kind>(code.kind), vector(code.weight, width),
+            vector(code.bias, width), static_cast<float>(eps)};
+  }
+
+  Matrix vector(Index place, Index size) const {
+    const Matrix values = argument(place, 1).vector(size);
+    require(!values || values.dtype == x_.dtype, "weights", "have another dtype than x");
+    return values;
   }
 
   // Of any number of outputs, if `outputs` is negative.
@@ -63,12 +78,6 @@ class Weights {
     return Argument("weights", tensor, Argument::kInput);
   }
 
-  Matrix vector(Index place, Index size) const {
-    const Matrix values = argument(place, 1).vector(size);
-    require(!values || values.dtype == x_.dtype, "weights", "have another dtype than x");
-    return values;
-  }
-
   const std::vector<Tensor>& tensors_;
   const Matrix& x_;
 };
@@ -77,8 +86,12 @@ Sublayer decode(const Code& code, const Numbers& numbers, const Weights& weights
   require(code.body >= 0 && code.body <= Sublayer::kFeedForward, "codes", "have an unknown body");
   Sublayer sublayer{};
   sublayer.body = static_cast<Sublayer::Body>(code.body);
-  sublayer.norm = weights.norm(code, numbers.eps);
+  sublayer.norm = weights.norm(code.norms[0], numbers.eps[0], args.x.cols);
+  sublayer.branch_norm = weights.norm(code.norms[1], numbers.eps[1], args.x.cols);
+  sublayer.branch_scale = weights.vector(code.branch_scale, args.x.cols);
   sublayer.norm_first = code.norm_first;
+  require(!sublayer.branch_norm || (sublayer.norm_first && !sublayer.branch_scale), "codes",
+          "have a norm on the branch beside a scale or a later norm");
   sublayer.inputs[0] = weights.dense(code.products[0], -1, args.x.cols);
   const Index inner = sublayer.inputs[0].weight.rows;
   sublayer.output = weights.dense(code.products[3], args.x.cols, inner);
@@ -91,25 +104,52 @@ Sublayer decode(const Code& code, const Numbers& numbers, const Weights& weights
   }
   const bool is_cross = sublayer.body == Sublayer::kCrossAttention;
   require(!is_cross || (args.memory && !args.offsets), "memory", "must be given, and padded");
-  for (const int i : {1, 2}) {
-    sublayer.inputs[i] =
-        weights.dense(code.products[i], inner, is_cross ? args.memory.cols : args.x.cols);
-  }
-  sublayer.head_size = code.head_size_or_activation;
-  require(sublayer.head_size > 0 && sublayer.head_size <= Backend::kWidestHead &&
-              inner % sublayer.head_size == 0,
-          "codes", "have a head size that does not divide the queries");
+  const Index source = is_cross ? args.memory.cols : args.x.cols;
+  sublayer.inputs[1] = weights.dense(code.products[1], -1, source);
+  const Index keys = sublayer.inputs[1].weight.rows, size = code.head_size_or_activation;
+  sublayer.inputs[2] = weights.dense(code.products[2], keys, source);
+  require(size > 0 && size <= Backend::kWidestHead && keys % size == 0 && inner % keys == 0,
+          "codes", "have a head size that does not divide the queries and the keys");
+  sublayer.head_size = size;
+  sublayer.query_norm = weights.norm(code.norms[2], numbers.eps[2], size);
+  sublayer.key_norm = weights.norm(code.norms[3], numbers.eps[3], size);
   sublayer.scale = static_cast<float>(numbers.scale);
   args.widest_attention = max(args.widest_attention, inner);
   return sublayer;
 }
 
-// Runs sublayers `begin` to `end`. With `cu_seq`, `bias` is a table of relative positions. From
-// sublayer `pooled` on, unless that is negative, only each sequence's first token is computed.
+// For packed tokens, the mask's bias is a table of relative positions.
+void apply(const Mask& mask, const std::vector<Tensor>& inputs, const Layers& args,
+           Sublayer& attention) {
+  const auto input = [&](Index place, Argument::Use use = Argument::kInput) {
+    require(place < std::ssize(inputs), "masks", "name an input that is not given");
+    return Argument("inputs", place < 0 ? nullptr : &inputs[place], use);
+  };
+  const Index size = attention.head_size, heads = attention.output.weight.cols / size;
+  const bool is_cross = attention.body == Sublayer::kCrossAttention;
+  attention.window = window_from(mask.is_causal, mask.left, mask.right);
+  if (args.offsets) {
+    attention.relative_bias = input(mask.bias).matrix(heads, 2 * args.length - 1);
+  } else {
+    const Index keys = is_cross ? args.memory.rows / args.sequences : args.length;
+    attention.mask =
+        input(mask.bias, Argument::kMask).grid(args.sequences, heads, args.length, keys);
+  }
+  attention.cos = input(mask.cos).matrix(args.x.rows, size);
+  attention.sin = input(mask.sin).matrix(args.x.rows, size);
+  require(attention.cos ? attention.sin && size % 2 == 0 && !is_cross
+                        : !attention.query_norm && !attention.key_norm,
+          "masks", "have angles that do not suit their attention");
+}
+
+// Runs sublayers `begin` to `end`. Their attentions take the rows of `masks` in turn, and start
+// again at the first. From sublayer `pooled` on, unless that is negative, only each sequence's
+// first or last token is computed.
 void layers(Tensor x, std::vector<Tensor> weights, Tensor codes, Tensor numbers, int64_t begin,
-            int64_t end, OptionalTensor bias, OptionalTensor cu_seq, OptionalTensor memory,
-            OptionalTensor memory_bias, int64_t longest, bool is_causal, bool memory_is_causal,
-            int64_t pooled, OptionalTensor first_offsets, Tensor out) {
+            int64_t end, std::vector<Tensor> inputs, std::vector<int64_t> masks,
+            OptionalTensor cu_seq, int64_t longest, OptionalTensor memory, int64_t pooled,
+            bool pools_last, OptionalTensor pooled_offsets, OptionalTensor pooled_cos,
+            OptionalTensor pooled_sin, Tensor out) {
   Backend backend(x);
   Layers args{};
   args.x = FF_INPUT(x).matrix();
@@ -117,6 +157,8 @@ void layers(Tensor x, std::vector<Tensor> weights, Tensor codes, Tensor numbers,
   require(begin >= 0 && begin < end, "begin and end", "must enclose a sublayer");
   const Code* code = rows_of<Code>("codes", codes, ScalarType::Long, end);
   const Numbers* number = rows_of<Numbers>("numbers", numbers, ScalarType::Double, end);
+  const Index mask_count = masks.size() * sizeof(Index) / sizeof(Mask);
+  require(mask_count > 0, "masks", "must have a row");
   args.sequences = x.size(0);
   args.length = x.size(1);
   if (cu_seq) {
@@ -133,33 +175,29 @@ void layers(Tensor x, std::vector<Tensor> weights, Tensor codes, Tensor numbers,
   const Weights given(weights, args.x);
   std::vector<Sublayer> sublayers;
   sublayers.reserve(end - begin);
-  for (Index i = begin; i < end; ++i) {
+  for (Index i = begin, attentions = 0; i < end; ++i) {
     Sublayer& sublayer = sublayers.emplace_back(decode(code[i], number[i], given, args));
     if (sublayer.body == Sublayer::kFeedForward) continue;
     require(pooled < 0 || i <= pooled, "pooled", "must be the last attention");
-    const Index heads = sublayer.output.weight.cols / sublayer.head_size;
-    const bool is_cross = sublayer.body == Sublayer::kCrossAttention;
-    sublayer.is_causal = is_cross ? memory_is_causal : is_causal;
-    if (is_cross) {
-      sublayer.mask =
-          FF_MASK(memory_bias).grid(args.sequences, heads, args.length, memory->size(1));
-    } else if (cu_seq) {
-      sublayer.relative_bias = FF_INPUT(bias).matrix(heads, 2 * longest - 1);
-    } else {
-      sublayer.mask = FF_MASK(bias).grid(args.sequences, heads, args.length, args.length);
-    }
+    apply(reinterpret_cast<const Mask*>(masks.data())[attentions++ % mask_count], inputs, args,
+          sublayer);
   }
   args.sublayers = sublayers.data();
   args.count = end - begin;
   args.pooled = pooled < 0 ? -1 : pooled - begin;
   if (pooled >= 0) {
     require(pooled >= begin && pooled < end && code[pooled].body == Sublayer::kSelfAttention &&
-                cu_seq.has_value() == first_offsets.has_value() && args.length > 0,
+                cu_seq.has_value() == pooled_offsets.has_value() && args.length > 0,
             "pooled", "must be a self-attention, with offsets if the tokens are packed");
-    require(!cu_seq || first_offsets->numel() == cu_seq->numel(), "first_offsets",
+    require(!cu_seq || pooled_offsets->numel() == cu_seq->numel(), "pooled_offsets",
             "must be as long as cu_seq");
     if (cu_seq)
-      args.first_offsets = backend.offsets("first_offsets", *first_offsets, args.sequences, 1);
+      args.pooled_offsets = backend.offsets("pooled_offsets", *pooled_offsets, args.sequences, 1);
+    const Sublayer& attention = sublayers[args.pooled];
+    args.pools_last = pools_last;
+    args.pooled_cos = FF_INPUT(pooled_cos).matrix(args.sequences, attention.head_size);
+    args.pooled_sin = FF_INPUT(pooled_sin).matrix(args.sequences, attention.head_size);
+    require(!attention.cos || (pooled_cos && pooled_sin), "pooled", "needs its tokens' angles");
   }
   args.out = FF_OUTPUT(out).matrix(pooled < 0 ? args.x.rows : args.sequences, args.x.cols);
   require(args.out.dtype == args.x.dtype, "out", "must have x's dtype");
@@ -171,9 +209,9 @@ void layers(Tensor x, std::vector<Tensor> weights, Tensor codes, Tensor numbers,
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
   m.def(FF_OP(
       layers) "(Tensor x, Tensor[] weights, Tensor codes, Tensor numbers, int begin, int end, "
-              "Tensor? bias, Tensor? cu_seq, Tensor? memory, Tensor? memory_bias, int longest, "
-              "bool is_causal, bool memory_is_causal, int pooled, Tensor? first_offsets, "
-              "Tensor(a!) out) -> ()");
+              "Tensor[] inputs, int[] masks, Tensor? cu_seq, int longest, Tensor? memory, "
+              "int pooled, bool pools_last, Tensor? pooled_offsets, Tensor? pooled_cos, "
+              "Tensor? pooled_sin, Tensor(a!) out) -> ()");
 }
 
 // For any device: Python does not look at each weight, and a stray one must come back as an error.

@@ -44,6 +44,9 @@ class Activations {
     } else if constexpr (A == Activation::kSilu) {
       const Result s = sigmoid(x);
       return {x * s.value, s.value + x * s.slope};
+    } else if constexpr (A == Activation::kQuickGelu) {
+      const Result s = sigmoid(1.702f * x);
+      return {x * s.value, s.value + 1.702f * (x * s.slope)};
     } else if constexpr (A == Activation::kTanh) {
       return tanh(x);
     } else if constexpr (A == Activation::kSigmoid) {

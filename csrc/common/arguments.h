@@ -6,7 +6,8 @@
 namespace ff {
 
 // In the order of fusedformer.reference.activation.ACTIVATIONS.
-enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu, kTanh, kSigmoid };
+enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu, kTanh, kSigmoid, kQuickGelu };
+inline constexpr int kActivations = static_cast<int>(Activation::kQuickGelu) + 1;
 
 struct Dropout {
   const std::uint64_t* seed =
@@ -52,6 +53,27 @@ struct SoftmaxBackward {
   Dropout dropout;
 };
 
+// A query sees the keys for which lowest <= key - query <= highest.
+template <class Int>
+struct Band {
+  Int lowest, highest;
+};
+
+// The causal mask lines up the first query with the first key, as SDPA does. The window lines up
+// the last ones, as FlashAttention does, and reaches `left` and `right` keys from there. With 2
+// queries, 5 keys and a window of (1, 0), query 0 sees keys 2 and 3.
+struct Window {
+  bool is_causal = false;
+  int left = -1, right = -1;  // negative for no limit
+
+  template <class Int>
+  FF_INLINE Band<Int> band(Int queries, Int keys) const {
+    const Int highest = right < 0 || right >= queries ? keys : keys - queries + right;
+    return {left < 0 || left >= keys ? -queries : keys - queries - left,
+            is_causal && highest > 0 ? 0 : highest};
+  }
+};
+
 // Packed input is one sample, cut into `sequences` by two arrays of offsets, which a CPU counts
 // from their first entry. `out` may be `query`.
 struct Attention {
@@ -61,7 +83,7 @@ struct Attention {
   Offsets query_offsets, key_offsets;
   Index sequences, max_queries, max_keys;
   float scale;
-  bool is_causal;
+  Window window;
   Dropout dropout;
 };
 
@@ -80,6 +102,16 @@ struct AddNormForward {
   float eps;
   bool centered;  // LayerNorm, or else RMSNorm
   Dropout dropout;
+  float weight_offset = 0;  // Gemma stores its weights less 1
+};
+
+// Rotary positions. A row of x is a token's heads, each of cos.cols elements, and its angles are
+// row `token % cos.rows`. A head's halves (a, b) become (a cos - b sin, b cos + a sin), after an
+// RMSNorm if there is a weight. `out` may be x.
+struct Rotary {
+  Matrix x, cos, sin, weight, out;
+  float eps, weight_offset;
+  bool is_transposed;  // which carries a gradient back through the rotation
 };
 
 // `grad_sum` is what reaches the returned sum directly. Every result is optional.
@@ -135,24 +167,31 @@ struct Dense {
 };
 
 struct Norm {
+  enum Kind { kNone, kLayer, kRms, kOffsetRms };
+
+  Kind kind;
   Matrix weight, bias;
   float eps;
-  bool centered;
+
+  FF_INLINE explicit operator bool() const { return kind != kNone; }
+  FF_INLINE float weight_offset() const { return kind == kOffsetRms; }
 };
 
-// x + body(x), with its norm before the body or after the addition.
+// x + branch_scale * branch_norm(body(x)), with `norm` before the body or after the addition.
 struct Sublayer {
   enum Body { kSelfAttention, kCrossAttention, kFeedForward };
 
   Body body;
-  Norm norm;
+  Norm norm, branch_norm, query_norm, key_norm;
   bool norm_first;
+  Matrix branch_scale;
   Dense inputs[3];  // queries, keys and values; or the expansion, and any gate
   Dense output;
   Activation activation;
   Index head_size;
   float scale;
-  bool is_causal;
+  Window window;
+  Matrix cos, sin;  // a row for each token
   MatrixGrid mask;
   Matrix relative_bias;  // (heads, 2 * length - 1)
 };
@@ -164,16 +203,26 @@ struct Layers {
   Index count, widest_attention, widest_feed_forward;
   Offsets offsets;
   Index sequences, length;
-  // From this self-attention on, only each sequence's first token is computed. Negative for none.
+  // From this self-attention on, one token of each sequence is computed. Negative for none.
   Index pooled;
-  Offsets first_offsets;  // 0, 1, 2, ...
+  bool pools_last;         // or else the first
+  Offsets pooled_offsets;  // 0, 1, 2, ...
+  Matrix pooled_cos, pooled_sin;
 };
 
-// Copies the first row of each of out.rows sequences.
-struct FirstRows {
+// Copies the first or the last row of each of out.rows sequences.
+struct PooledRows {
   Matrix x, out;
-  Offsets offsets;
+  Offsets offsets;  // counted from their first entry
   Index length;
+  bool is_last;
+
+  // Clamped, so that an empty sequence or a bad offset stays in bounds.
+  FF_INLINE Index row_of(Index sequence) const {
+    const Index edge = sequence + is_last;
+    const Index row = (offsets ? offsets[edge] - offsets[0] : edge * length) - is_last;
+    return max(0, min(row, x.rows - 1));
+  }
 };
 
 }  // namespace ff

@@ -16,18 +16,20 @@ namespace ff {
 template <class Runner>
 class LayerLoop {
  public:
-  // For `count` sequences from `first` on, whose tokens are the rows of `x` and `memory`.
-  LayerLoop(Runner& runner, const Layers& args, Index first, Index count, const Matrix& x,
-            const Matrix& memory, const Matrix& out)
+  // For `count` sequences from `first` on. Their tokens, from `first_token` on, are the rows of
+  // `x`.
+  LayerLoop(Runner& runner, const Layers& args, Index first, Index count, Index first_token,
+            const Matrix& x, const Matrix& memory, const Matrix& out)
       : runner_(runner),
         args_(args),
         first_(first),
         count_(count),
+        first_token_(first_token),
         x_(x),
         memory_(memory),
         out_(out),
         stream_(runner, x.rows, x.cols),
-        firsts_(runner, args.pooled < 0 ? 0 : count, x.cols),
+        pooled_(runner, args.pooled < 0 ? 0 : count, x.cols),
         query_(runner, x.rows, args.widest_attention),
         key_(runner, max(x.rows, memory.rows), args.widest_attention),
         value_(runner, max(x.rows, memory.rows), args.widest_attention) {}
@@ -49,6 +51,11 @@ class LayerLoop {
         if (is_last) return;
         const Sublayer& next = args_.sublayers[end];
         project(next, tile, row, !pools, next.body == Sublayer::kSelfAttention);
+        if (!next.cos) return;
+        const Matrix cos = next.cos.row_range(first_token_ + row, rows),
+                     sin = next.sin.row_range(first_token_ + row, rows);
+        if (!pools) rotate(queries(next, row, rows), cos, sin, next.query_norm);
+        rotate(per_key(key_, next, row, rows), cos, sin, next.key_norm);
       });
       if (is_last) return;
 
@@ -61,10 +68,15 @@ class LayerLoop {
           project_normed(attention, memory_.row_range(row, rows), row, false, true);
         });
       } else if (pools) {
-        stream = as_stream(firsts_);
-        runner_.run(FirstRows{x, stream, args_.offsets.from(first_), args_.length});
+        stream = as_stream(pooled_);
+        runner_.run(
+            PooledRows{x, stream, args_.offsets.from(first_), args_.length, args_.pools_last});
         x = stream;
         project(attention, x, 0, true, false);
+        if (attention.cos) {
+          rotate(queries(attention, 0, count_), args_.pooled_cos.row_range(first_, count_),
+                 args_.pooled_sin.row_range(first_, count_), attention.query_norm);
+        }
       }
       runner_.run(attention_of(attention, x.rows, keys, pools));
     }
@@ -84,6 +96,10 @@ class LayerLoop {
     return all.block(row, 0, rows, attention.output.weight.cols);
   }
 
+  static Matrix per_key(const Buffer& buffer, const Sublayer& attention, Index row, Index rows) {
+    return buffer.values().block(row, 0, rows, attention.inputs[1].weight.rows);
+  }
+
   // Tiles are sized for the widest of sublayers `from` to `last`.
   template <class Body>
   void for_each_tile(Index tokens, Index from, Index last, Body body) {
@@ -98,8 +114,21 @@ class LayerLoop {
   }
 
   void add_norm(const Norm& norm, const Matrix& x, const Matrix& residual, const Matrix& out) {
-    runner_.run(
-        AddNormForward{x, residual, norm.weight, norm.bias, out, {}, norm.eps, norm.centered, {}});
+    runner_.run(AddNormForward{x,
+                               residual,
+                               norm.weight,
+                               norm.bias,
+                               out,
+                               {},
+                               norm.eps,
+                               norm.kind == Norm::kLayer,
+                               {},
+                               norm.weight_offset()});
+  }
+
+  // In place, while the projection's result is still in cache.
+  void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, const Norm& norm) {
+    runner_.run(Rotary{x, cos, sin, norm.weight, x, norm.eps, norm.weight_offset(), false});
   }
 
   void multiply(const Matrix& x, const Dense& dense, Epilogue epilogue) {
@@ -111,7 +140,7 @@ class LayerLoop {
   // Calls body with the sublayer's input: x, after any norm that comes first.
   template <class Body>
   void with_input(const Sublayer& sublayer, const Matrix& x, Body body) {
-    if (!sublayer.norm_first) return body(x);
+    if (!sublayer.norm_first || !sublayer.norm) return body(x);
     const Buffer buffer(runner_, x.rows, x.cols);
     const Matrix normed = buffer.input_for(sublayer.inputs[0].weight);
     add_norm(sublayer.norm, x, {}, normed);
@@ -129,8 +158,8 @@ class LayerLoop {
     const Dense* dense = attention.inputs;
     const Projection all[] = {
         {dense[0].weight, {q, dense[0].bias}},
-        {dense[1].weight, {key_.values().block(row, 0, x.rows, q.cols), dense[1].bias}},
-        {dense[2].weight, {value_.values().block(row, 0, x.rows, q.cols), dense[2].bias}}};
+        {dense[1].weight, {per_key(key_, attention, row, x.rows), dense[1].bias}},
+        {dense[2].weight, {per_key(value_, attention, row, x.rows), dense[2].bias}}};
     runner_.run(Linear{x, query ? all : all + 1, query + 2 * keys});
   }
 
@@ -154,10 +183,15 @@ class LayerLoop {
 
   void add_output(const Sublayer& sublayer, const Matrix& inner, const Matrix& x,
                   const Matrix& sum) {
-    if (sublayer.norm_first) return multiply(inner, sublayer.output, {.out = sum, .residual = x});
-    const Buffer branch(runner_, x.rows, x.cols);
-    multiply(inner, sublayer.output, {branch.values()});
-    add_norm(sublayer.norm, branch.values(), x, sum);
+    const Matrix& scale = sublayer.branch_scale;
+    if (sublayer.norm_first && !sublayer.branch_norm)
+      return multiply(inner, sublayer.output, {.out = sum, .gate = scale, .residual = x});
+    const Buffer buffer(runner_, x.rows, x.cols);
+    const Matrix branch = buffer.values();
+    multiply(inner, sublayer.output, {.out = branch, .gate = scale});
+    if (!sublayer.norm_first) return add_norm(sublayer.norm, branch, x, sum);
+    add_norm(sublayer.branch_norm, branch, {}, branch);
+    runner_.run(ActivationForward{branch, {.out = sum, .residual = x}});
   }
 
   // The result replaces the queries: a kernel reads its own before it writes over them.
@@ -165,33 +199,37 @@ class LayerLoop {
     const Index samples = args_.offsets ? 1 : count_, size = attention.head_size;
     const Index heads = attention.output.weight.cols / size;
     const auto by_heads = [&](const Matrix& all, Index tokens) {
-      return MatrixGrid{all.block(0, 0, tokens / samples, size), samples, heads,
+      return MatrixGrid{all.block(0, 0, tokens / samples, size), samples, all.cols / size,
                         tokens / samples * all.row_stride, size};
     };
     Attention args{};
     args.query = args.out = by_heads(queries(attention, 0, rows), rows);
-    args.key = by_heads(key_.values(), keys);
-    args.value = by_heads(value_.values(), keys);
+    args.key = by_heads(per_key(key_, attention, 0, keys), keys);
+    args.value = by_heads(per_key(value_, attention, 0, keys), keys);
     args.mask = attention.mask;
-    args.mask.first = attention.mask.at(first_, 0).row_range(0, rows / samples);
+    const bool pools_last = pools && args_.pools_last;
+    args.mask.first =
+        attention.mask.at(first_, 0).row_range(pools_last ? args_.length - 1 : 0, rows / samples);
     args.relative_bias = attention.relative_bias;
-    args.query_offsets = (pools ? args_.first_offsets : args_.offsets).from(first_);
+    args.query_offsets = (pools ? args_.pooled_offsets : args_.offsets).from(first_);
     args.key_offsets = args_.offsets.from(first_);
     args.sequences = count_;
     args.max_keys = args_.offsets ? args_.length : keys / samples;
     args.max_queries = pools ? 1 : args_.length;
     if (pools && args.relative_bias)
-      args.relative_bias = args.relative_bias.block(0, args_.length - 1, heads, args_.length);
+      args.relative_bias =
+          args.relative_bias.block(0, pools_last ? 0 : args_.length - 1, heads, args_.length);
     args.scale = attention.scale;
-    args.is_causal = attention.is_causal;
+    args.window = attention.window;
+    args.window.is_causal &= !pools_last;
     return args;
   }
 
   Runner& runner_;
   const Layers& args_;
-  const Index first_, count_;
+  const Index first_, count_, first_token_;
   const Matrix x_, memory_, out_;
-  const Buffer stream_, firsts_, query_, key_, value_;
+  const Buffer stream_, pooled_, query_, key_, value_;
 };
 
 }  // namespace ff

@@ -12,10 +12,15 @@ Index workers_for_rows(const Matrix& x) {
   return workers_for(x.rows * (60 + 8. * x.cols / kLanes), x.rows);
 }
 
-// A weight or bias as floats, or `fill` if there is none.
-Block parameter(const Matrix& given, Index cols, float fill, Block spare) {
-  if (given) return view_block(given, spare);
-  map_block(1, cols, spare, [fill] { return splat(fill); });
+// A weight or bias as floats, plus `offset`; or `fill` if there is none.
+Block parameter(const Matrix& given, Index cols, float fill, Block spare, float offset = 0) {
+  if (!given) {
+    map_block(1, cols, spare, [fill] { return splat(fill); });
+    return spare;
+  }
+  const Block values = view_block(given, spare);
+  if (offset == 0) return values;
+  map_block(1, cols, spare, [offset](Vec x) { return x + offset; }, values);
   return spare;
 }
 
@@ -49,7 +54,8 @@ void add_norm_forward(const AddNormForward& args) {
   const Index cols = args.x.cols, height = strip_rows(args.x, args.residual);
   if (cols == 0) return;
   const Buffer parameters(2, cols);
-  const float* weight = parameter(args.weight, cols, 1, parameters.from(0)).data;
+  const float* weight =
+      parameter(args.weight, cols, 1, parameters.from(0), args.weight_offset).data;
   const float* bias = parameter(args.bias, cols, 0, parameters.from(1)).data;
   const Index workers = workers_for_rows(args.x);
   parallel(workers, [&](Index worker) {

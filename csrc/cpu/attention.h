@@ -24,8 +24,17 @@ struct Head {
     return grid.at(sample, head).row_range(keys.begin, keys.size());
   }
 
+  // What the window lets some of these queries see, and who sees some of these keys.
+  FF_INLINE Range keys_seen(Range by) const {
+    return {max(0, by.begin + band.lowest), min(keys.size(), by.end + band.highest)};
+  }
+  FF_INLINE Range queries_seeing(Range seen) const {
+    return {max(0, seen.begin - band.highest), min(queries.size(), seen.end - band.lowest)};
+  }
+
   Index sample, index;
   Range queries, keys;
+  Band<Index> band;
   Matrix query, key, value;
   Matrix bias;        // (queries, keys): the mask, or the relative bias with a row stride of -1
   Index dropout_row;  // of the first query

@@ -53,8 +53,10 @@ class BackwardWorker {
     zero_block(grad_key_, keys.size(), key_width_);
     zero_block(grad_value_, keys.size(), value_width_);
     bool has_operands = false;
-    for (Index first = task.queries.begin; first < task.queries.end; first += kQueryTile) {
-      const Range queries{first, min(task.queries.end, first + kQueryTile)};
+    const Range seeing = head.queries_seeing(keys);
+    const Index end = min(task.queries.end, seeing.end);
+    for (Index first = max(task.queries.begin, seeing.begin); first < end; first += kQueryTile) {
+      const Range queries{first, min(end, first + kQueryTile)};
       const Range visible = tile_.visible_keys(head, queries, keys);
       if (visible.size() == 0) continue;
       if (!has_operands) {

@@ -32,8 +32,9 @@ class ForwardWorker {
       store(sum + r, Vec{});
     }
 
-    const Index key_count = args_.is_causal ? min(head.key.rows, chunk.end) : head.key.rows;
-    for (Index first_key = 0; first_key < key_count; first_key += kKeyTile) {
+    const auto [first_seen, key_count] = head.keys_seen(chunk);
+    for (Index first_key = first_seen / kLanes * kLanes; first_key < key_count;
+         first_key += kKeyTile) {
       const Range keys{first_key, min(key_count, first_key + kKeyTile)};
       tile_.forget_keys();
       Block value;

@@ -18,6 +18,18 @@ bool all_masked(Block bias, Index rows, Index count) {
   return sum_lanes(first_lanes(any_visible, min(count, kLanes))) == 0;
 }
 
+// Puts -inf in the first `hidden` columns, and returns the largest of the others.
+float hide_first(float* scores, Index hidden, Index cols) {
+  Vec largest = splat(-kInfinity);
+  for (Index c = 0; c < cols; c += kLanes) {
+    const Vec value =
+        lane_index() < static_cast<int>(hidden - c) ? splat(-kInfinity) : load(scores + c);
+    store(scores + c, value);
+    largest = larger(value, largest);
+  }
+  return max_lane(largest);
+}
+
 }  // namespace
 
 Head::Head(const Attention& args, Index sequence, Index head)
@@ -25,6 +37,7 @@ Head::Head(const Attention& args, Index sequence, Index head)
       index(head),
       queries(rows_of(args.query_offsets, sequence, args.query)),
       keys(rows_of(args.key_offsets, sequence, args.key)),
+      band(args.window.band(queries.size(), keys.size())),
       query(per_query(args.query)),
       key(per_key(args.key, head / (args.query.heads / args.key.heads))),
       value(per_key(args.value, head / (args.query.heads / args.value.heads))),
@@ -42,9 +55,11 @@ ScoreTile::ScoreTile(const Attention& args)
 Range ScoreTile::visible_keys(const Head& head, Range queries, Range keys) {
   queries_ = queries;
   keys_ = keys;
-  Index begin = 0, end = args_.is_causal ? min(keys.end, queries.end) - keys.begin : keys.size();
+  const Range seen = head.keys_seen(queries);
+  Index begin = max(0, seen.begin - keys.begin) / kLanes * kLanes;
+  Index end = min(keys.end, seen.end) - keys.begin;
   bias_ = {};
-  if (head.bias && end > 0) {
+  if (head.bias && end > begin) {
     const Block bias =
         view_block(head.bias.block(queries.begin, keys.begin, queries.size(), end), bias_buffer_);
     const Index rows = bias.stride == 0 ? 1 : queries.size();
@@ -68,8 +83,11 @@ void ScoreTile::compute(const Head& head, Block query, Prefetcher* prefetcher) {
                  transposed_keys_.from(0, visible_.begin - keys_.begin), cols, scores, false,
                  prefetcher);
   for (Index r = 0; r < rows; ++r) {
-    const Index seen = args_.is_causal ? min(cols, queries_.begin + r + 1 - visible_.begin) : cols;
-    largest[r] = scale_and_mask(scores[r], bias_[r], args_.scale, seen, cols, scores[r]);
+    const Index diagonal = queries_.begin + r - visible_.begin;
+    const Index begin = diagonal + head.band.lowest,
+                end = min(cols, diagonal + head.band.highest + 1);
+    largest[r] = scale_and_mask(scores[r], bias_[r], args_.scale, end, cols, scores[r]);
+    if (begin > 0) largest[r] = hide_first(scores[r], min(begin, cols), cols);
   }
 }
 

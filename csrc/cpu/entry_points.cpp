@@ -9,6 +9,7 @@ extern const Kernels kKernels{
     attention_backward,
     add_norm_forward,
     add_norm_backward,
+    rotary,
     linear,
     feed_forward,
     layers,

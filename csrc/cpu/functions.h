@@ -37,9 +37,9 @@ FF_INLINE Activated activate(Vec x) {
 // Calls body.operator()<A>() with `activation` as a constant.
 template <class Body>
 FF_INLINE void with_activation(Activation activation, Body body) {
-  with_constant<static_cast<int>(Activation::kSigmoid) + 1>(
-      static_cast<int>(activation) + 1,
-      [&]<int N>() { body.template operator()<static_cast<Activation>(N - 1)>(); });
+  with_constant<kActivations>(static_cast<int>(activation) + 1, [&]<int N>() {
+    body.template operator()<static_cast<Activation>(N - 1)>();
+  });
 }
 
 }  // namespace ff::cpu::FF_ISA

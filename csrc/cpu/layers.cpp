@@ -32,11 +32,12 @@ struct Runner {
   void run(const Linear& args) { linear(args); }
   void run(const AddNormForward& args) { add_norm_forward(args); }
   void run(const Attention& args) { attention_forward(args); }
-  void run(const FirstRows& args) {
+  void run(const Rotary& args) { rotary(args); }
+  void run(const ActivationForward& args) { activation_forward(args); }
+  void run(const PooledRows& args) {
     const FF_ISA::Buffer row(1, args.x.cols);
     for (Index i = 0; i < args.out.rows; ++i) {
-      const Index first = args.offsets ? args.offsets[i] - args.offsets[0] : i * args.length;
-      read_block(args.x.row_range(min(first, args.x.rows - 1), 1), row);
+      read_block(args.x.row_range(args.row_of(i), 1), row);
       write_block(row, args.out.row_range(i, 1));
     }
   }
@@ -56,7 +57,7 @@ void run_sequences(const Layers& args, Range sequences) {
   const Matrix out = args.pooled < 0 ? args.out.row_range(first, tokens)
                                      : args.out.row_range(sequences.begin, sequences.size());
   Runner runner;
-  LayerLoop(runner, args, sequences.begin, sequences.size(), args.x.row_range(first, tokens),
+  LayerLoop(runner, args, sequences.begin, sequences.size(), first, args.x.row_range(first, tokens),
             memory, out)
       .run();
 }

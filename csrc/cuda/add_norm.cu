@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kLargestTeam)
       unrolled<W>([&](int i) { out[i] = normalize(held[p][i]); });
       if (args.weight) {
         const Pack<W> weight = load<W>(args.weight, 0, col);
-        unrolled<W>([&](int i) { out[i] *= weight[i]; });
+        unrolled<W>([&](int i) { out[i] *= weight[i] + args.weight_offset; });
       }
       if (args.bias) {
         const Pack<W> bias = load<W>(args.bias, 0, col);

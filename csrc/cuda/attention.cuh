@@ -37,8 +37,8 @@ void with_head_type(const Attention& args, Body body) {
           "query, key, value and out must have one dtype");
   require(args.key.heads == args.value.heads, "key and value must have as many heads");
   require(width <= kWidestHead, "head sizes above 128 have no CUDA kernel");
-  require(max(args.max_queries, args.max_keys) <= 1 << 30,
-          "sequences may have at most 2^30 tokens");
+  require(max(args.max_queries, args.max_keys) <= 1 << 29,
+          "sequences may have at most 2^29 tokens");
   const auto with_type = [&]<class T>() {
     if (width <= 32) {
       body.template operator()<T, 32>();
@@ -71,6 +71,15 @@ struct Span {
   }
 };
 
+// Empty unless begin < end.
+struct Interval {
+  int begin, end;
+
+  // The tiles of `step` that cover it: where the first one starts, and how many there are.
+  FF_DEVICE int start(int step) const { return begin / step * step; }
+  FF_DEVICE int steps(int step) const { return max(0, end - start(step) + step - 1) / step; }
+};
+
 // One head of one sequence.
 struct Head {
   int sample, head, key_head;
@@ -94,9 +103,18 @@ struct Head {
   FF_DEVICE Index flat(const Attention& args, int query) const {
     return (sample * args.query.heads + head) * args.query.first.rows + queries.first + query;
   }
-  // How many keys the queries before `end` can see.
-  FF_DEVICE int keys_seen(const Attention& args, int end) const {
-    return args.is_causal ? min(keys.count, min(end, queries.count)) : keys.count;
+  FF_DEVICE Band<int> band(const Attention& args) const {
+    return args.window.band(queries.count, keys.count);
+  }
+  // What the window lets some of `count` queries see, and who sees some of `count` keys.
+  FF_DEVICE Interval keys_seen(const Attention& args, int first, int count) const {
+    const Band<int> seen = band(args);
+    return {max(0, first + seen.lowest),
+            min(keys.count, min(first + count, queries.count) + seen.highest)};
+  }
+  FF_DEVICE Interval queries_seeing(const Attention& args, int first, int count) const {
+    const Band<int> seen = band(args);
+    return {max(0, first - seen.highest), min(queries.count, first + count - seen.lowest)};
   }
 };
 
@@ -183,15 +201,17 @@ class Scorer {
       Scores::each([&](int r, int c) { scores(r, c) *= args_.scale; });
     }
     const int queries = head_.queries.count - first_query_, keys = head_.keys.count - first_key_;
-    // How far a key may lie ahead of its query, within the tile.
-    const int lead = args_.is_causal ? first_query_ - first_key_ : kKeys;
-    if (queries >= kQueries && keys >= kKeys && lead >= kKeys - 1) return;
+    // Within the tile, a key lies from `trail` to `lead` ahead of a query that sees it.
+    const Band<int> band = head_.band(args_);
+    const int trail = first_query_ - first_key_ + band.lowest,
+              lead = first_query_ - first_key_ + band.highest;
+    if (queries >= kQueries && keys >= kKeys && lead >= kKeys - 1 && trail <= 1 - kQueries) return;
     unrolled<Scores::kOwnRows>([&](int r) {
       // The row's visible columns, counted from this lane's first.
       const int q = query(r, 0), k = key(r, 0);
-      const int begin = kByKeys ? k - q - lead : 0;
-      const int end =
-          kByKeys ? (k < keys ? queries - q : 0) : (q < queries ? min(keys, q + lead + 1) - k : 0);
+      const int begin = kByKeys ? k - q - lead : q - k + trail;
+      const int end = kByKeys ? (k < keys ? min(queries, k - trail + 1) - q : 0)
+                              : (q < queries ? min(keys, q + lead + 1) - k : 0);
       unrolled<Scores::kOwnCols>([&](int c) {
         const int col = Scores::col(c) - Scores::col(0);
         scores(r, c) = begin <= col && col < end ? scores(r, c) : -kInfinity;

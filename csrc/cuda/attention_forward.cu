@@ -52,20 +52,21 @@ __global__ void __launch_bounds__(B::kThreads, 2)
   // The longest causal rows start first.
   const int first_query = parameters.pieces ? 0 : (parts - 1 - part) * B::kRows;
   if (first_query >= head.queries.count) return;
-  int first_step = 0, steps = ceil_div(head.keys_seen(args, first_query + B::kRows), B::kStep);
+  const Interval seen = head.keys_seen(args, first_query, B::kRows);
+  int start = seen.start(B::kStep), steps = seen.steps(B::kStep);
   if (parameters.pieces) {
     const int share = (steps + parts - 1) / parts;
-    first_step = part * share;
-    steps = max(0, min(share, steps - first_step));
+    start += part * share * B::kStep;
+    steps = max(0, min(share, steps - part * share));
   }
   // A warp past the last query only helps to load. Of a causal tile, each sees its own part.
   const int warp_query = first_query + B::warp_row();
   const int warp_keys =
-      warp_query < head.queries.count ? head.keys_seen(args, warp_query + B::kWarpRows) : 0;
+      warp_query < head.queries.count ? head.keys_seen(args, warp_query, B::kWarpRows).end : 0;
 
   const Exponential exp(args);
-  typename B::StepReader keys(head.per_key(args.key), first_step * B::kStep);
-  typename B::StepReader values(head.per_key(args.value), first_step * B::kStep);
+  typename B::StepReader keys(head.per_key(args.key), start);
+  typename B::StepReader values(head.per_key(args.value), start);
   Result gathered;
   float largest[Scores::kOwnRows],
       total[Scores::kOwnRows] = {};  // totals are per lane until the end
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(B::kThreads, 2)
     values.start_next(shared.values[stage]);
   };
   pipeline<2>(steps, load, [&](int stage, int step) {
-    const int first_key = (first_step + step) * B::kStep;
+    const int first_key = start + step * B::kStep;
     const Scorer<B, false> scorer(args, head, first_query, first_key, floats_after<Storage<B>>());
     if (!scorer.load_bias() || first_key >= warp_keys) return;
     Scores scores;

@@ -41,8 +41,8 @@ __global__ void __launch_bounds__(B::kThreads, 2)
   B::start_loading(shared.values, head.per_key(args.value), first_key);
 
   const Exponential exp(args);
-  const int start = args.is_causal ? first_key / B::kStep * B::kStep : 0;
-  const int steps = ceil_div(max(0, head.queries.count - start), B::kStep);
+  const Interval seeing = head.queries_seeing(args, first_key, B::kRows);
+  const int start = seeing.start(B::kStep), steps = seeing.steps(B::kStep);
   typename B::Result grad_key, grad_value;
   FF_ROLLED
   for (; head.head < (head.key_head + 1) * group; ++head.head) {

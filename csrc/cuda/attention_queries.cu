@@ -112,21 +112,23 @@ FF_DEVICE void differentiate_tile(const Parameters& parameters, const Head& head
 
   const Exponential exp(args);
   const bool has_gradients = parameters.args.grad_query || parameters.bias_sums;
-  const int steps =
-      has_gradients ? ceil_div(head.keys_seen(args, first_query + B::kRows), B::kStep) : 0;
+  const Interval seen = head.keys_seen(args, first_query, B::kRows);
+  const int start = seen.start(B::kStep), steps = has_gradients ? seen.steps(B::kStep) : 0;
   typename B::Result grad_query;
   FF_ROLLED
   for (int pass = sums_delta ? 0 : 1; pass < 2; ++pass) {
     if (pass == 1)
       unrolled<Scores::kOwnRows>(
           [&](int r) { terms[r].delta = quad_sum(terms[r].delta) * terms[r].grad_factor; });
-    typename B::StepReader keys(head.per_key(args.key), 0), values(head.per_key(args.value), 0);
+    typename B::StepReader keys(head.per_key(args.key), start),
+        values(head.per_key(args.value), start);
     const auto load = [&](int stage, int) {
       keys.start_next(shared.keys[stage]);
       values.start_next(shared.values[stage]);
     };
     pipeline<2>(steps, load, [&](int stage, int step) {
-      const Scorer<B, false> scorer(args, head, first_query, step * B::kStep, floats);
+      const int first_key = start + step * B::kStep;
+      const Scorer<B, false> scorer(args, head, first_query, first_key, floats);
       if (!scorer.load_bias()) return;
       Scores weights, grads;
       weights.add_product(shared.queries, B::warp_row(), shared.keys[stage]);
@@ -147,7 +149,7 @@ FF_DEVICE void differentiate_tile(const Parameters& parameters, const Head& head
       grads.write(
           [&](int row, int col) { return floats + (B::warp_row() + row) * scorer.kPitch + col; });
       __syncthreads();
-      add_to_bias_sums(parameters, head, scorer, floats, first_query, step * B::kStep);
+      add_to_bias_sums(parameters, head, scorer, floats, first_query, first_key);
     });
   }
 

@@ -37,6 +37,8 @@ FF_DEVICE void activate(Activation activation, const Pack<W> x, Body body) {
       return all.template operator()<kSilu>();
     case kTanh:
       return all.template operator()<kTanh>();
+    case kQuickGelu:
+      return all.template operator()<kQuickGelu>();
     default:
       return all.template operator()<kSigmoid>();
   }

@@ -9,11 +9,9 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// A block copies a row, of two-byte elements. Offsets are clamped, so bad ones stay in bounds.
-__global__ void __launch_bounds__(kThreads) first_rows(const __grid_constant__ FirstRows args) {
-  const Index sequence = blockIdx.x;
-  const Index first = args.offsets ? args.offsets[sequence] : sequence * args.length;
-  const Index row = max(Index{0}, min(first, args.x.rows - 1));
+// A block copies a row, of two-byte elements.
+__global__ void __launch_bounds__(kThreads) pooled_rows(const __grid_constant__ PooledRows args) {
+  const Index sequence = blockIdx.x, row = args.row_of(sequence);
   for (Index col = threadIdx.x; col < args.x.cols; col += kThreads) {
     *reinterpret_cast<std::uint16_t*>(args.out.at(sequence, col)) =
         *reinterpret_cast<const std::uint16_t*>(args.x.at(row, col));
@@ -41,7 +39,7 @@ class Runner {
   };
 
   Runner(const Layers& args, Context& context) : context_(context), dtype_(args.x.dtype) {
-    // The stream, the first tokens, one normed input or branch; Q, K and V; the hidden values.
+    // The stream, the pooled tokens, one normed input or branch; Q, K and V; the hidden values.
     const Index widths = 3 * round_up(args.x.cols, kWide) +
                          3 * round_up(args.widest_attention, kWide) +
                          round_up(args.widest_feed_forward, kWide);
@@ -58,8 +56,8 @@ class Runner {
   void run(const Arguments& args) {
     cuda::run(args, context_);
   }
-  void run(const FirstRows& args) {
-    launch(first_rows, args.out.rows, kThreads, 0, args, context_);
+  void run(const PooledRows& args) {
+    launch(pooled_rows, args.out.rows, kThreads, 0, args, context_);
   }
 
  private:
@@ -74,7 +72,7 @@ void run(const Layers& args, Context& context) {
   if (args.x.rows == 0) return;
   require(args.x.dtype != Dtype::kFloat32, "the layer loop takes half precision only");
   Runner runner(args, context);
-  LayerLoop(runner, args, 0, args.sequences, args.x, args.memory, args.out).run();
+  LayerLoop(runner, args, 0, args.sequences, 0, args.x, args.memory, args.out).run();
 }
 
 }  // namespace ff::cuda

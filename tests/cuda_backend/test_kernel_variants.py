@@ -128,7 +128,9 @@ def test_a_failed_allocation_is_torchs_out_of_memory_error(device):
     q, k = view(2**10, 1, 2**28, 8), view(2**10, 1, 1, 8)
     saved = q, k, k, None, None, None, None, q, view(*q.shape[:3], 2)
     with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
-        backends.kernels("cuda").attention_backward(q, saved, [None] * 4, 0, 0, 1.0, False, 0.0)
+        backends.kernels("cuda").attention_backward(
+            q, saved, [None] * 4, 0, 0, 1.0, False, 0.0, -1, -1
+        )
 
 
 @in_half

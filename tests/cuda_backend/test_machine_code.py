@@ -57,6 +57,9 @@ def test_the_intended_instructions(instructions):
             # Float32 on tensor cores would be TF32.
             assert uses(found, r"HMMA\.16816\.F32") == uses(found, "LDSM") != is_float32, name
             counts[architecture][0] += 1
+        elif "rotaryILi8E" in name:
+            assert uses(found, r"LDG\.E\.128"), name
+            assert uses(found, r"STG\.E\.128"), name
         elif re.search(r"(softmax|norm|activation)_\w+wardILi8E", name):
             assert uses(found, r"LDG\.E\.128"), name
             assert uses(found, r"STG\.E\.128"), name

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 
 import peft
 import pytest
@@ -13,7 +14,7 @@ import fusedformer as ff
 from conformance import conform_modules, heavy, kernel_calls
 from fusedformer.models.fused_module import FusedModule
 from fusedformer.models.layer import FusedLayer
-from tiny_models import HEADS, inputs_for, layers_run, pair, tensors
+from tiny_models import HEADS, check, inputs_for, layers_run, pair, tensors, tokens_in_layers
 
 GENERATORS = [
     "GPT2LMHeadModel",
@@ -24,35 +25,31 @@ GENERATORS = [
 CLASSIFIERS = [
     f"{prefix}ForSequenceClassification" for prefix in ("Roberta", "DistilBert", "MPNet", "Electra")
 ]
-ONE_OF_EACH = [*CLASSIFIERS[:3], "ViTForImageClassification", *GENERATORS]
-
-
-def check(fused, stock, kind="right", select=tensors, **options):
-    def run(model, convert):
-        return select(model(**inputs_for(model, kind, convert), **options))
-
-    conform_modules(fused, stock, run)
-    with torch.no_grad():
-        conform_modules(fused, stock, run)
-
-
-def tokens_in_layers(model, kind="right", **options):
-    with kernel_calls() as calls:
-        model(**inputs_for(model, kind), **options)
-    return layers_run(calls)
+DECODERS = ["LlamaForCausalLM", "Gemma3ForCausalLM"]
+# Each has a step that none of the above has.
+UNUSUAL = [
+    *(f"{x}ForSequenceClassification" for x in ("ModernBert", "DebertaV2", "Albert")),
+    "Dinov2ForImageClassification",
+    "Wav2Vec2ForCTC",
+    DECODERS[1],
+]
+ONE_OF_EACH = [*CLASSIFIERS[:3], "ViTForImageClassification", *GENERATORS, *UNUSUAL]
 
 
 @pytest.mark.parametrize("head", HEADS)
 def test_every_head(head, no_reference):
     fused, stock = pair(head)
     layers = sum(isinstance(module, FusedLayer) for module in fused.modules())
-    assert len(tokens_in_layers(fused)) == layers >= 2
-    assert "not fused" not in ff.explain(fused)
+    assert len(tokens_in_layers(fused)) == (2 * layers if "Albert" in head else layers) >= 2
+    assert not re.search("not fused|left to", ff.explain(fused))
     check(fused, stock)
 
 
 @pytest.mark.parametrize("kind", ["none", "left", "middle", "empty sample"])
-@pytest.mark.parametrize("head", ["MPNetModel", *CLASSIFIERS[1:3], *GENERATORS[:3]])
+@pytest.mark.parametrize(
+    "head",
+    ["MPNetModel", *CLASSIFIERS[1:3], *GENERATORS[:3], *UNUSUAL[1:3], "CLIPModel", "SiglipModel"],
+)
 def test_masks(head, kind):
     check(*pair(head), kind)
 
@@ -92,6 +89,18 @@ def test_outputs_that_the_config_asks_for(head, output):
         ("ElectraForMultipleChoice", {"summary_type": "mean"}),
         ("RobertaForCausalLM", {"is_decoder": True}),
         ("RobertaForSequenceClassification", {"is_decoder": True}),
+        ("AlbertModel", {"num_hidden_layers": 4, "num_hidden_groups": 2, "inner_group_num": 2}),
+        ("DebertaV2Model", {"share_att_key": False, "position_buckets": -1}),
+        ("DebertaV2Model", {"pos_att_type": ["c2p"]}),
+        ("DebertaV2ForSequenceClassification", {"relative_attention": False}),
+        ("DebertaV2ForSequenceClassification", {"conv_kernel_size": 3}),
+        ("Dinov2Model", {"use_swiglu_ffn": True, "drop_path_rate": 0.5}),
+        ("Gemma3TextModel", {"use_bidirectional_attention": True}),
+        ("Gemma3TextModel", {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"}),
+        ("LlamaModel", {"attention_bias": True, "mlp_bias": True}),
+        ("ModernBertModel", {"attention_bias": True, "mlp_bias": True, "norm_bias": True}),
+        ("Wav2Vec2Model", {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}),
+        ("Wav2Vec2Model", {"do_stable_layer_norm": True, "adapter_attn_dim": 4}),
     ],
 )
 @pytest.mark.parametrize("kind", ["none", "right"])
@@ -125,9 +134,7 @@ def test_an_unknown_cache_is_left_to_transformers():
 
 def test_an_unknown_way_of_collecting_outputs_leaves_layers_unfused(monkeypatch):
     monkeypatch.delattr("transformers.utils.output_capturing._active_collector")
-    with pytest.warns(UserWarning, match="supports Hugging Face BERT, RoBERTa, .* T5, Whisper"):
-        fused, _ = pair("GPT2Model")
-    assert "collects its outputs in an unknown way" in ff.explain(fused)
+    assert "collects its outputs in an unknown way" in ff.explain(pair("GPT2Model")[0])
 
 
 def test_gpt2_with_upcast_attention():
@@ -170,12 +177,22 @@ def test_gpt2_with_cross_attention():
 @pytest.mark.parametrize("head", ONE_OF_EACH)
 def test_each_dropout_is_in_its_place(head):
     config = pair(head)[1].config.to_dict()
-    names = [n for n, x in config.items() if "drop" in n and x is not None and "layerd" not in n]
+    names = [
+        n for n, x in config.items() if re.search("(?<!layer)drop(?!_path)", n) and x is not None
+    ]
     assert len(names) >= 1
     for name in names:
         models = pair(head, **dict.fromkeys(names, 0.0) | {name: 1.0})
         outputs = [tensors(model.train()(**inputs_for(model))) for model in models]
         torch.testing.assert_close(*outputs, msg=name)
+
+
+def test_a_dropped_path_is_the_models_own():
+    def run(model):
+        torch.manual_seed(3)
+        return model.train()(**inputs_for(model))[0]
+
+    torch.testing.assert_close(*map(run, pair("Dinov2Model", drop_path_rate=0.5)))
 
 
 @pytest.mark.parametrize("overflows", [False, True])
@@ -197,7 +214,7 @@ def test_autocast(head):
     conform_modules(*pair(head), run)
 
 
-@pytest.mark.parametrize("head", [*CLASSIFIERS, "XLMRobertaForMultipleChoice"])
+@pytest.mark.parametrize("head", [*CLASSIFIERS, *UNUSUAL[:3], "XLMRobertaForMultipleChoice"])
 def test_a_classifier_skips_padding_and_has_one_query_in_its_last_layer(head):
     assert tokens_in_layers(pair(head)[0]) == [12, 3]
     assert tokens_in_layers(pair(head, skip_padding=False)[0]) == [18, 18]
@@ -255,7 +272,7 @@ def generate(model, kind="left", **options):
     return model.generate(**inputs, max_new_tokens=5, min_new_tokens=5, **options)
 
 
-@pytest.mark.parametrize("head", GENERATORS)
+@pytest.mark.parametrize("head", [*GENERATORS, *DECODERS, "M2M100ForConditionalGeneration"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("search", [{}, {"do_sample": True}, {"num_beams": 3}], ids=str)
 def test_generate(head, cache, search, no_reference):
@@ -272,7 +289,7 @@ def test_generate(head, cache, search, no_reference):
     torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("head", GENERATORS[:3])
+@pytest.mark.parametrize("head", [*GENERATORS[:3], *DECODERS])
 @pytest.mark.parametrize("kind", ["none", "left"])
 def test_generate_without_a_cache_or_with_skip_padding(head, kind):
     fused, stock = pair(head, skip_padding=True)
@@ -311,7 +328,7 @@ def test_generate_skips_source_padding_unless_it_can_be_seen(head, kind):
     assert source_tokens() == 18
 
 
-@pytest.mark.parametrize("head", [*CLASSIFIERS[:3], *GENERATORS])
+@pytest.mark.parametrize("head", [*CLASSIFIERS[:3], *GENERATORS, *UNUSUAL[:2], *DECODERS])
 @pytest.mark.parametrize("fuse_first", [False, True])
 def test_lora_keeps_attention_norms_and_the_padding_skip(head, fuse_first):
     def adapt(model):
@@ -336,7 +353,9 @@ def test_lora_keeps_attention_norms_and_the_padding_skip(head, fuse_first):
     check(fused, adapt(stock), select=lambda out: out.logits)
 
 
-@pytest.mark.parametrize("head", ["ViTForImageClassification", CLASSIFIERS[2], *GENERATORS[::2]])
+@pytest.mark.parametrize(
+    "head", ["ViTForImageClassification", CLASSIFIERS[2], *GENERATORS[::2], *UNUSUAL]
+)
 @torch.no_grad()
 def test_a_hook_anywhere_sees_what_it_saw_before(head):
     models = pair(head)
@@ -352,7 +371,7 @@ def test_a_hook_anywhere_sees_what_it_saw_before(head):
         torch.testing.assert_close(*(observe(model, path) for model in models), msg=path)
 
 
-@pytest.mark.parametrize("head", GENERATORS)
+@pytest.mark.parametrize("head", [*GENERATORS, UNUSUAL[0], DECODERS[1]])
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_gradient_checkpointing(head, use_reentrant):
     def gradients(model):
@@ -370,7 +389,7 @@ def test_gradient_checkpointing(head, use_reentrant):
     assert len(layers_run(calls)) == 2 * len(layers_run(plain_calls))
 
 
-@pytest.mark.parametrize("head", ONE_OF_EACH)
+@pytest.mark.parametrize("head", [x for x in ONE_OF_EACH if "Wav" not in x])  # never pickled
 def test_copies_checkpoints_and_unfuse(head, tmp_path):
     fused, stock = pair(head)
     assert tokens_in_layers(pickle.loads(pickle.dumps(fused))) == tokens_in_layers(fused)
@@ -381,7 +400,9 @@ def test_copies_checkpoints_and_unfuse(head, tmp_path):
     assert [type(m) for m in ff.unfuse(fused).modules()] == [type(m) for m in stock.modules()]
 
 
-@pytest.mark.parametrize("head", [CLASSIFIERS[2], "ViTForImageClassification", *GENERATORS[:3]])
+@pytest.mark.parametrize(
+    "head", [CLASSIFIERS[2], "ViTForImageClassification", *GENERATORS[:3], UNUSUAL[0], DECODERS[1]]
+)
 def test_compile(head):
     fused, stock = pair(head)
     graphs = []

@@ -28,6 +28,10 @@ STACKS = {
     "T5Model": (None, {"use_cache": False}, 2),
     "BartModel": (None, {"use_cache": False}, 2),
     "WhisperModel": (None, {"use_cache": False}, 2),
+    "ModernBertForSequenceClassification": (None, {}, 1),
+    "Gemma3TextForSequenceClassification": (None, {"use_cache": False}, 1),
+    "Dinov2Model": (None, {}, 1),
+    "CLIPTextModel": (None, {}, 1),
 }
 with_the_loop = pytest.mark.parametrize(
     ("device", "dtype"),

@@ -171,15 +171,16 @@ def test_an_old_transformers_is_left_alone_with_a_warning(version, monkeypatch):
     assert version in ff.explain(stock)
 
 
-def test_explain_counts_what_only_looks_fused():
+def test_explain_names_what_runs_on_torch():
     small = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.SiglipVisionConfig(num_hidden_layers=2, patch_size=2, **small)
     lines = ff.explain(ff.fuse(transformers.SiglipVisionModel(config))).splitlines()
-    # The pooling head's attention: 4 of 3 * 8 squares, and a convolution of 16 * 12 weights.
-    assert "16.1% of the weights in products run on fused kernels." in lines
-    assert any(
-        line.endswith("layers.*.mlp.fc1 (2): it is outside the fused layers") for line in lines
-    )
+    # A convolution of 16 * 12 weights, beside 3 * 8 squares of 16.
+    assert lines[-3:] == [
+        "96.9% of the weights in products run on fused kernels.",
+        "The rest run on torch:",
+        "  embeddings.patch_embedding: it is a convolution",
+    ]
 
 
 def test_explain_counts_everything_in_a_language_model():

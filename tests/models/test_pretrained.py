@@ -19,6 +19,7 @@ NAME = "google-bert/bert-base-uncased"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GPT2, T5, WHISPER = "distilbert/distilgpt2", "google/flan-t5-small", "openai/whisper-tiny"
+LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
     "Short.",
     "The capital of France is [MASK].",
@@ -40,7 +41,7 @@ def test_bert_base_gives_the_same_hidden_states(skip_padding):
 
 def test_a_pipeline_fills_the_mask():
     fill = transformers.pipeline("fill-mask", NAME, device="cpu")
-    ff.fuse(fill.model)
+    ff.fuse(fill)
     with kernel_calls() as calls:
         assert fill(TEXTS[1])[0]["token_str"] == "paris"
     assert [name for name, _ in calls].count("layer") == 12
@@ -63,25 +64,37 @@ def real_tokens(tokenizer):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "layers"),
     [
-        "FacebookAI/roberta-base",
-        "facebook/bart-base",
-        "google/vit-base-patch16-224",
+        ("FacebookAI/roberta-base", 12),
+        ("facebook/bart-base", 12),
+        ("google/vit-base-patch16-224", 12),
+        ("answerdotai/ModernBERT-base", 22),
+        ("facebook/dinov2-small", 12),
+        ("facebook/wav2vec2-base-960h", 12),
     ],
 )
 @torch.no_grad()
-def test_hidden_states_of_other_families(name):
+def test_hidden_states_of_other_families(name, layers):
     stock = transformers.AutoModel.from_pretrained(name)
     if stock.main_input_name == "pixel_values":
         inputs = {"pixel_values": torch.randn(1, 3, 224, 224)}
+    elif stock.main_input_name == "input_values":
+        inputs = {"input_values": torch.randn(1, 8000)}
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
+        # Longer than ModernBERT's window.
+        texts = [TEXTS[0], 6 * TEXTS[2]] if layers == 22 else TEXTS
+        inputs = tokenizer(texts, padding=True, return_tensors="pt")
+
+    def run(model, convert):
+        given = {key: convert(x) if x.is_floating_point() else x for key, x in inputs.items()}
+        return model(**given).last_hidden_state
+
     fused = ff.fuse(copy.deepcopy(stock))
     with kernel_calls() as calls:
-        conform_modules(fused, stock, lambda model, _: model(**inputs).last_hidden_state)
-    assert len(layers_run(calls)) == 12
+        conform_modules(fused, stock, run)
+    assert len(layers_run(calls)) == layers
 
 
 @pytest.mark.parametrize(
@@ -101,7 +114,7 @@ def test_hidden_states_of_other_families(name):
 def test_pipelines(task, name, inputs, options):
     run = transformers.pipeline(task, name, device="cpu")
     expected = run(inputs, **options)
-    ff.fuse(run.model)
+    ff.fuse(run)
     with kernel_calls() as calls:
         found = run(inputs, **options)
     assert len(layers_run(calls)) >= 6
@@ -111,13 +124,13 @@ def test_pipelines(task, name, inputs, options):
 
 
 def language_model(name):
-    auto = transformers.AutoModelForCausalLM if name == GPT2 else transformers.AutoModelForSeq2SeqLM
+    auto = transformers.AutoModelForSeq2SeqLM if name == T5 else transformers.AutoModelForCausalLM
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return auto.from_pretrained(name), tokenizer
+    return auto.from_pretrained(name, dtype=torch.float32), tokenizer
 
 
-@pytest.mark.parametrize("name", [GPT2, T5])
+@pytest.mark.parametrize("name", [GPT2, T5, LLAMA])
 def test_generate_gives_the_same_tokens(name):
     stock, tokenizer = language_model(name)
     fused = ff.fuse(copy.deepcopy(stock))
@@ -134,7 +147,7 @@ def test_generate_gives_the_same_tokens(name):
     with kernel_calls() as calls:
         generate(fused, {})
     assert layers_run(calls)[-1] == len(TEXTS)
-    assert name == GPT2 or layers_run(calls)[0] == real_tokens(tokenizer)
+    assert name != T5 or layers_run(calls)[0] == real_tokens(tokenizer)
 
 
 @pytest.mark.parametrize("name", [GPT2, T5])
@@ -229,7 +242,9 @@ def test_encode_with_other_pooling(mode, side):
     expected = model.encode(TEXTS)
     with kernel_calls() as calls:
         torch.testing.assert_close(ff.fuse(model).encode(TEXTS), expected)
-    assert (layers_run(calls)[-1] == len(TEXTS)) == (mode == "cls" and side == "right")
+    assert (layers_run(calls)[-1] == len(TEXTS)) == (
+        mode == "lasttoken" or (mode, side) == ("cls", "right")
+    )
 
 
 def test_a_sentence_encoder_trains_and_saves(tmp_path):

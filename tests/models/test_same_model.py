@@ -285,22 +285,20 @@ def test_explain():
     fused, stock = pair(HEAD)
     assert ff.explain(fused).splitlines() == [
         "BertForSequenceClassification: torch.float32 on cpu uses the cpu backend",
-        "  bert.encoder: padding is skipped: only the first token is read",
+        "  bert.embeddings.LayerNorm: fused",
+        "  bert.encoder: padding is skipped: its head reads only some of the real tokens",
         "  bert.encoder.layer.* (3): fused",
-        "95.1% of the weights in products run on fused kernels.",
-        "The rest run on torch:",
-        "  bert.pooler.dense: it is outside the fused layers",
-        "  classifier: it is outside the fused layers",
+        "  bert.pooler.dense: fused",
+        "  classifier: fused",
+        "100% of the weights in products run on fused kernels.",
     ]
     assert "call ff.fuse(model)" in ff.explain(stock)
     assert "padding is computed, because the caller can see it" in ff.explain(fused.bert)
 
 
 def test_bad_arguments():
-    with pytest.warns(
-        UserWarning, match="nothing to fuse in Linear. It supports Hugging Face BERT"
-    ):
-        ff.fuse(nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match="nothing to fuse in Conv1d: it has no linear layer"):
+        ff.fuse(nn.Conv1d(2, 2, 1))
     with pytest.raises(TypeError, match="but is a str"):
         ff.fuse("bert-base-uncased")
     with pytest.raises(ValueError, match="skip_padding must be True, False or None"):

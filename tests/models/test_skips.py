@@ -219,7 +219,8 @@ def test_every_pooling(tmp_path, mode, side, include_prompt):
     model.tokenizer.padding_side = side
     first, last = encoded_tokens(model, prompt="the ", normalize_embeddings=True)
     assert first == (21 if side == "right" else 23)
-    assert last == (3 if (mode, side, include_prompt) == ("cls", "right", True) else first)
+    is_first = (mode, side, include_prompt) == ("cls", "right", True)
+    assert last == (3 if is_first or mode == "lasttoken" else first)
 
 
 @pytest.mark.parametrize("step", ["subclass", "dense", "normalize"])

@@ -46,7 +46,7 @@ def test_invalid_offsets_stay_in_bounds(device, values):
     x, out = rows[0, 6:12].normal_(), rows[1, 6:12].zero_()
     cu_seq = torch.tensor(values, dtype=torch.int32, device=device)
     backends.kernels(backends.forced).attention_forward(
-        x, x, x, None, cu_seq, cu_seq, None, out, None, 4, 4, 1.0, False, 0.0
+        x, x, x, None, cu_seq, cu_seq, None, out, None, 4, 4, 1.0, False, 0.0, -1, -1
     )
     assert out.isfinite().all()
     assert rows[1, :6].isnan().all()

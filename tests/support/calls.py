@@ -3,6 +3,7 @@
 import torch
 
 from fusedformer.ops.qkv import qkv
+from fusedformer.ops.rotary import rotary
 
 
 def _varlen(ops, q, k, v, bias, p):
@@ -14,6 +15,11 @@ def _qkv(ops, x, *parameters):
     if not hasattr(ops, "fuse"):
         return torch.cat([ops.linear(x, *parameters[i : i + 2]) for i in (0, 2, 4)], -1)
     return torch.cat(list(qkv(x, *parameters[:6])), -1)
+
+
+def _rotary(ops, x, weight, p):
+    angles = torch.arange(40, device=x.device).view(1, 5, 8).float()
+    return (rotary if hasattr(ops, "fuse") else ops.rotary)(x, angles.cos(), angles.sin(), weight)
 
 
 # name -> (function of the ops' namespace, the tensors and dropout_p; shapes for n samples)
@@ -35,6 +41,7 @@ CALLS = {
         lambda ops, x, r, w, p: torch.mul(*ops.add_rms_norm(x, r, w, dropout_p=p, return_sum=True)),
         lambda n: [(n, 5, 24), (n, 5, 24), (24,)],
     ),
+    "rotary": (_rotary, lambda n: [(n, 5, 24), (8,)]),
     "linear": (
         lambda ops, x, w, b, p: ops.linear(x, w, b, "gelu"),
         lambda n: [(n, 5, 12), (9, 12), (9,)],
@@ -47,7 +54,7 @@ CALLS = {
         lambda n: [(n, 5, 12), (20, 12), (20,), (12, 20), (12,), (20, 12)],
     ),
 }
-WITH_DROPOUT = [name for name in CALLS if name not in ("linear", "qkv")]
+WITH_DROPOUT = [name for name in CALLS if name not in ("linear", "qkv", "rotary")]
 
 
 def call(name, ops, dropout_p=0.0):

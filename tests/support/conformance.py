@@ -126,6 +126,17 @@ def arrange(x, layout):
     return x.new_full((*x.shape[:-1], x.shape[-1] + 3), fill)[..., 1:-2].copy_(x)
 
 
+class _KeepingFloat64(torch.overrides.TorchFunctionMode):
+    """Many models cast to float32 for a norm or a softmax, which would round the exact answer."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        def widen(x):
+            return torch.float64 if x is torch.float32 else x
+
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        return func(*map(widen, args), **{key: widen(x) for key, x in (kwargs or {}).items()})
+
+
 def conform_modules(fused, stock, run):
     """`run(module, convert)` gives the same outputs and weight gradients for both modules.
 
@@ -149,7 +160,9 @@ def conform_modules(fused, stock, run):
     actual = results(fused, lambda x: x)
     with plain_torch():
         rounded = results(stock, lambda x: x)
-        exact = results(copy.deepcopy(stock).double(), torch.Tensor.double)
+        twin = copy.deepcopy(stock).double()
+        with _KeepingFloat64():
+            exact = results(twin, torch.Tensor.double)
     assert actual.keys() == rounded.keys()
     for name in actual:
         assert_same_answer(actual[name], rounded[name], exact[name], name)

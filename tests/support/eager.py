@@ -18,6 +18,7 @@ ACTIVATIONS = {
     "silu": F.silu,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
 
@@ -51,8 +52,28 @@ def softmax(scores, mask=None, scale=1.0, is_causal=False, dropout_p=0.0):
 
 
 def attention(
-    q, k, v, mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False, **stream
+    q,
+    k,
+    v,
+    mask=None,
+    dropout_p=0.0,
+    is_causal=False,
+    *,
+    scale=None,
+    enable_gqa=False,
+    window_size=None,
+    **stream,
 ):
+    if window_size is not None:
+        (left, right), queries, keys = window_size, q.shape[-2], k.shape[-2]
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
+        seen = seen if left < 0 else seen.triu(keys - queries - left)
+        seen = seen if right < 0 else seen.tril(keys - queries + right)
+        seen, is_causal = seen.tril() if is_causal else seen, False
+        if mask is None or mask.dtype == torch.bool:
+            mask = seen if mask is None else mask & seen
+        else:
+            mask = torch.where(seen, mask, -torch.inf)
     if dropout_p == 0:
         return F.scaled_dot_product_attention(
             q, k, v, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -124,6 +145,15 @@ def add_rms_norm(x, residual, weight=None, eps=1e-6, *, dropout_p=0.0, return_su
         dropout_p,
         return_sum,
     )
+
+
+def rotary(x, cos, sin, weight=None, eps=1e-6):
+    heads = x.unflatten(-1, (-1, cos.shape[-1]))
+    if weight is not None:
+        heads = F.rms_norm(heads, cos.shape[-1:], weight.to(x.dtype), eps)
+    half = cos.shape[-1] // 2
+    turned = torch.cat([-heads[..., half:], heads[..., :half]], -1)
+    return (heads * cos.unsqueeze(2) + turned * sin.unsqueeze(2)).flatten(-2).to(x.dtype)
 
 
 def linear(x, weight, bias=None, activation=None):

@@ -46,4 +46,5 @@ def batch(kind="right"):
 
 def tokens_computed(calls):
     """How many tokens the first layer's kernels were given."""
-    return torch.Size(calls[0][1][:-1]).numel()
+    shapes = (shape for name, shape in calls if not name.startswith("add_norm"))
+    return torch.Size(next(shapes)[:-1]).numel()

@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction
 import fusedformer as ff
 from fusedformer import backends
 from fusedformer.ops.qkv import qkv
+from fusedformer.ops.rotary import rotary
 from fusedformer.triton import tiles
 
 HALF = torch.bfloat16
@@ -87,6 +88,9 @@ def main_configurations():
     attention(mask=torch.empty(2, 1, 1, 256, dtype=torch.bool), dropout_p=0.1)
     with torch.no_grad():
         ff.attention(tensor(2, 4, 1, 64), tensor(2, 4, 999, 64), tensor(2, 4, 999, 64))
+    attention(window_size=(64, 64))
+    angles = tensor(1, 128, 64, grad=False)
+    train(rotary(tensor(2, 128, 768), angles, angles, tensor(64)))
     packed()
     products()
     rowwise()

@@ -46,7 +46,7 @@ def assert_runnable(kernels, architecture):
 def test_the_main_configurations_use_the_hardware_and_do_not_spill(architecture):
     kernels = compiled(architecture, "main_configurations")
     assert_runnable(kernels, architecture)
-    assert len({kernel["name"] for kernel in kernels}) == 13
+    assert len({kernel["name"] for kernel in kernels}) == 14
     for kernel in kernels:
         assert kernel["tensor_cores"] == multiplies(kernel), kernel
         assert kernel["wide_loads"], kernel

@@ -11,6 +11,8 @@ from torch import Tensor
 import fusedformer as ff
 from fusedformer.cli.batches import sample_lengths
 from fusedformer.ops.qkv import qkv
+from fusedformer.ops.rotary import rotary
+from fusedformer.reference.rotary import rotate
 
 HALF, FLOAT32 = torch.bfloat16, torch.float32
 
@@ -64,6 +66,20 @@ class Problems:
             lambda x, residual, weight: F.rms_norm(x + residual, (width,), weight, 1e-6),
             inputs,
             3 * inputs[0].nbytes,
+        )
+
+    def rotary(self, rows: int, width: int) -> Problem:
+        """With a norm of each head, as in Qwen3."""
+        size = min(width, 64)
+        angles = self.random(1, rows, size)
+
+        def eager(x: Tensor, weight: Tensor) -> Tensor:
+            heads = F.rms_norm(x.unflatten(-1, (-1, size)), (size,), weight, 1e-6)
+            return rotate(heads, angles, angles).flatten(-2)
+
+        inputs = [self.random(1, rows, width), self.random(size)]
+        return Problem(
+            lambda x, weight: rotary(x, angles, angles, weight), eager, inputs, 2 * inputs[0].nbytes
         )
 
     def attention(
@@ -190,6 +206,7 @@ _SIZES = {
     ],
     "softmax": [*_ROWS, _Size((2048, 32768), passes=_INFERENCE)],
     "add_rms_norm": _ROWS,
+    "rotary": [_ROWS[0], _ROWS[1], _ROWS[3]],
 }
 _TINY_SIZES = {
     "attention": [
@@ -203,6 +220,7 @@ _TINY_SIZES = {
     "linear": [_Size((260, 16), "gelu", FLOAT32, _INFERENCE)],
     "softmax": [_Size((4, 32), passes=_INFERENCE)],
     "add_rms_norm": [_Size((4, 32), passes=_INFERENCE)],
+    "rotary": [_Size((4, 32), passes=_INFERENCE)],
 }
 
 

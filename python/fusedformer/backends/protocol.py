@@ -46,9 +46,12 @@ class Kernels(Elementwise, Protocol):
     ) -> None:
         """`rest`: seed, grad_x, grad_residual, grad_weight, grad_bias, eps, centered, dropout_p."""
 
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, weight: Optional, /, *rest: Any) -> None:
+        """`rest`: out, eps, is_transposed."""
+
     def attention_forward(self, /, *args: Any) -> None:
         """query, key, value, bias, cu_seq_q, cu_seq_k, seed, out, stats, and then the options:
-        max_q, max_k, scale, is_causal, dropout_p."""
+        max_q, max_k, scale, is_causal, dropout_p, and the window's left and right."""
 
     def attention_backward(
         self, grad_out: Tensor, saved: tuple[Any, ...], grads: list[Optional], /, *options: Any

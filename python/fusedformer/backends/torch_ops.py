@@ -9,7 +9,9 @@ from torch import Tensor
 from fusedformer.reference import attention as reference_attention
 from fusedformer.reference.gradients import differentiate
 from fusedformer.reference.linear import linear
+from fusedformer.reference.rotary import rotate
 from fusedformer.reference.varlen_attention import padded, positions, score_bias
+from fusedformer.reference.window import packed_shift, with_window
 
 
 def dropout(x: Tensor, p: float) -> Tensor:
@@ -53,6 +55,13 @@ def add_norm(
     return out.to(total.dtype), total
 
 
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    heads = x.unflatten(-1, (x.shape[-1] // cos.shape[-1], cos.shape[-1]))
+    if weight is not None:
+        heads = add_norm(heads, None, weight, None, eps, False, 0.0)[0]
+    return rotate(heads, cos, sin).flatten(-2).to(x.dtype)
+
+
 def feed_forward(x: Tensor, *rest: Any) -> Tensor:
     w1, b1, w2, b2, up, activation, p = rest
     hidden = linear(x, w1, b1, activation)
@@ -77,8 +86,14 @@ def attention(
     scale: float,
     is_causal: bool,
     p: float,
+    left: int = -1,
+    right: int = -1,
 ) -> Tensor:
     """On (samples, heads, tokens, width)."""
+    queries, keys = query.shape[2], key.shape[2]
+    mask = with_window(mask, (left, right), queries, keys, query)
+    if is_causal and mask is not None:
+        mask, is_causal = with_window(mask, (-1, 0), queries, keys, query, shift=0), False
     dtype, groups = query.dtype, query.shape[1] // max(key.shape[1], 1)
     if mask is not None:
         mask = _without_repeats(mask[(None,) * (4 - mask.dim())])
@@ -102,22 +117,32 @@ def attention(
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
     """Pads the sequences to the longest, without reading a value back from the device."""
-    table, cu_seq_q, cu_seq_k, max_q, max_k, scale, is_causal, p = rest
+    table, cu_seq_q, cu_seq_k, max_q, max_k, scale, is_causal, p, left, right = rest
     count, tokens, keys = len(cu_seq_q) - 1, len(query), len(key)
     if tokens == 0 or keys == 0:
         count, max_q, max_k, table = 1, tokens, keys, None
     if table is None and has_one_length(query, key, count, max_q, max_k):
         query = query.unflatten(0, (count, max_q)).transpose(1, 2)
         key, value = (x.unflatten(0, (count, max_k)).transpose(1, 2) for x in (key, value))
-        return attention(query, key, value, None, scale, is_causal, p).transpose(1, 2).flatten(0, 1)
+        out = attention(query, key, value, None, scale, is_causal, p, left, right)
+        return out.transpose(1, 2).flatten(0, 1)
     query_at, key_at = positions(cu_seq_q, max_q, tokens), positions(cu_seq_k, max_k, keys)
     mask = (key_at < keys)[:, None, None]
     if is_causal:
         mask = mask & _lower_triangle(max_q, max_k, query)
     if table is not None:
         mask = torch.where(mask, score_bias(table, max_q, max_k), -torch.inf)
+    visible = with_window(
+        mask, (left, right), max_q, max_k, query, packed_shift(cu_seq_q, cu_seq_k)
+    )
     out = attention(
-        padded(query, query_at), padded(key, key_at), padded(value, key_at), mask, scale, False, p
+        padded(query, query_at),
+        padded(key, key_at),
+        padded(value, key_at),
+        visible,
+        scale,
+        False,
+        p,
     )
     token = torch.arange(tokens, device=query.device)
     sequence = torch.searchsorted(cu_seq_q[1:].long(), token, right=True).clamp_(max=count - 1)

@@ -21,6 +21,7 @@ from fusedformer.cli.check_graphs import replays_exactly
 from fusedformer.cli.info import devices
 from fusedformer.models.graphs import cache as graphs
 from fusedformer.ops.qkv import qkv
+from fusedformer.ops.rotary import rotary
 from fusedformer.reference.tolerance import share_of_tolerance
 
 Setting = Callable[[], AbstractContextManager[Any]]
@@ -32,7 +33,17 @@ _PRODUCTS = ("linear", "qkv", "feed_forward")
 def _packed(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     offsets = torch.tensor([0, 3, 140], device=q.device)
     return ff.varlen_attention(
-        q, k, v, offsets, offsets, 137, 137, is_causal=True, enable_gqa=True, relative_bias=bias
+        q,
+        k,
+        v,
+        offsets,
+        offsets,
+        137,
+        137,
+        is_causal=True,
+        enable_gqa=True,
+        window_size=(70, -1),
+        relative_bias=bias,
     )
 
 
@@ -58,6 +69,10 @@ CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [(37, 768), (37, 768), (768,), (768,)],
     ),
     "add_rms_norm": (ff.add_rms_norm, [(37, 100), (37, 100), (100,)]),
+    "rotary": (
+        lambda x, angles, weight: rotary(x, angles.detach(), angles.detach().flip(1), weight),
+        [(2, 9, 192), (1, 9, 64), (64,)],
+    ),
     "linear": (partial(ff.linear, activation="gelu"), [(140, 200), (152, 200), (152,)]),
     "qkv": (lambda *args: torch.cat(list(qkv(*args)), 1), [(19, 96), *[(144, 96), (144,)] * 3]),
     "feed_forward": (
@@ -78,7 +93,7 @@ class Check(NamedTuple):
 
 def check() -> None:
     """Compare every backend on this machine with the reference, forward and backward."""
-    messages, console = Console(stderr=True, markup=False), Console(width=110)
+    messages, console = Console(stderr=True, markup=False), Console(width=120)
     rows: dict[tuple[str, torch.dtype | None], dict[str, str]] = defaultdict(dict)
     others, failures = [], 0
     for item in track(list(checks()), "Checking", console=messages, transient=True):

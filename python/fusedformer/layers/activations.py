@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fusedformer.layers.inspection import is_hooked, is_plain
+from fusedformer.layers.inspection import is_plain
 from fusedformer.layers.provenance import is_library_function
 
 _FUNCTIONS: dict[Callable[..., Any], str] = {
@@ -23,13 +23,8 @@ _TRANSFORMERS_MODULES = {
     "GELUTanh": "gelu_tanh",
     "NewGELUActivation": "gelu_tanh",
     "AccurateGELUActivation": "gelu_tanh",
+    "QuickGELUActivation": "quick_gelu",
     "SiLUActivation": "silu",
-}
-_HUB_LAYERS = {
-    "GELUActivation": "Gelu",
-    "GELUTanh": "GeluTanh",
-    "NewGELUActivation": "NewGELU",
-    "SiLUActivation": "Silu",
 }
 
 
@@ -38,7 +33,7 @@ def activation_name(activation: Any) -> str | None:
     if not isinstance(activation, nn.Module):
         return next((name for known, name in _FUNCTIONS.items() if known is activation), None)
     cls = type(activation)
-    if not is_plain(activation, cls) and not _has_hub_kernel(activation):
+    if not is_plain(activation, cls):
         return None
     if cls is nn.GELU:
         return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
@@ -46,19 +41,6 @@ def activation_name(activation: Any) -> str | None:
         name = _TRANSFORMERS_MODULES.get(cls.__name__)
         return name if "act" not in activation.__dict__ or _holds(activation, name) else None
     return _MODULES.get(cls)
-
-
-def _has_hub_kernel(activation: nn.Module) -> bool:
-    """On a GPU, transformers gives an activation the forward of a kernel that does the same."""
-    state = activation.__dict__
-    forward = state.get("forward")
-    if not isinstance(forward, MethodType) or is_hooked(activation):
-        return False
-    # Older versions of `kernels` do not note the repository, which the path in the cache names.
-    origin = getattr(state.get("_kernel_repo"), "_repo_id", None)
-    origin = origin or forward.__func__.__code__.co_filename.replace("--", "/")
-    layer = _HUB_LAYERS.get(type(activation).__name__)
-    return "kernels-community/activation" in origin and forward.__qualname__ == f"{layer}.forward"
 
 
 def _holds(activation: Any, name: str | None) -> bool:

@@ -5,8 +5,11 @@ from typing import Any
 from torch import nn
 
 from fusedformer.layers.activations import activation_name
-from fusedformer.layers.description import Dense, Dropout, Norm, Opaque, Projection
+from fusedformer.layers.description import Dense, Dropout, Norm, Opaque, Projection, Scale
 from fusedformer.layers.inspection import has_own_tensors, is_observed, is_plain, is_stock
+from fusedformer.layers.norms import as_norm
+
+_DINOV2 = "transformers.models.dinov2.modeling_dinov2"
 
 
 def projection(module: Any) -> Projection:
@@ -17,13 +20,18 @@ def projection(module: Any) -> Projection:
 
 
 def norm(module: Any) -> Norm | Opaque:
-    if is_plain(module, nn.LayerNorm) and len(module.normalized_shape) == 1:
-        leaf = Norm(module, module.eps, module.normalized_shape[0], is_centered=True)
-    elif is_stock(module, "transformers.models.t5.modeling_t5", ("T5LayerNorm",)):
-        leaf = Norm(module, module.variance_epsilon, module.weight.shape[0], is_centered=False)
-    else:
-        return opaque(module)
-    return opaque(module) if has_own_tensors(module) else leaf
+    is_ours = is_plain(module, type(module)) and not has_own_tensors(module)
+    return (as_norm(module) if is_ours else None) or opaque(module)
+
+
+def optional_norm(module: Any) -> Norm | Opaque | None:
+    return None if module is None or is_plain(module, nn.Identity) else norm(module)
+
+
+def scale(module: Any) -> Scale | Opaque:
+    if is_stock(module, _DINOV2, ("Dinov2LayerScale",)) and not has_own_tensors(module):
+        return Scale(module, ("lambda1", None))
+    return opaque(module)
 
 
 def dropout(given: Any, is_training: bool = False) -> Dropout:
@@ -32,7 +40,8 @@ def dropout(given: Any, is_training: bool = False) -> Dropout:
         return float(given or 0) if is_training else 0.0
     if is_plain(given, nn.Dropout):
         return float(given.p) if given.training else 0.0
-    return opaque(given)
+    is_idle = is_stock(given, _DINOV2, ("Dinov2DropPath",)) and not given.training
+    return 0.0 if is_idle or is_plain(given, nn.Identity) else opaque(given)
 
 
 def activation(given: Any) -> str | Opaque:
@@ -48,12 +57,12 @@ def is_tokenwise(module: Any) -> bool:
     cls = type(module)
     if cls.__module__ == "peft.tuners.lora.layer":
         return _is_tokenwise_lora(module)
+    if is_stock(module, "peft.utils.other", ("ModulesToSaveWrapper",)):
+        return all(map(is_tokenwise, (module.original_module, *module.modules_to_save.values())))
     is_known = (
         cls in (nn.Linear, nn.Dropout, nn.Identity, nn.Embedding)
-        or (cls is nn.LayerNorm and len(module.normalized_shape) == 1)
-        or (
-            cls.__module__.startswith("transformers.") and cls.__name__ in ("Conv1D", "T5LayerNorm")
-        )
+        or (cls.__module__.startswith("transformers.") and cls.__name__ == "Conv1D")
+        or as_norm(module) is not None
     )
     return is_known and not (is_observed(module) or has_own_tensors(module))
 

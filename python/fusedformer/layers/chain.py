@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.layers.context import Context
+from fusedformer.layers.context import Context, Mask, Pool
 from fusedformer.layers.description import FeedForward, Layer, Opaque, has_dropout, leaves_of
 from fusedformer.layers.executor import execute
 from fusedformer.layers.node import run_as_one_node
@@ -29,7 +29,11 @@ class Chain:
 
     @cached_property
     def _has_only_kernels(self) -> list[bool]:
-        return [not any(isinstance(x, Opaque) for x in leaves) for leaves in self._leaves]
+        return [
+            not any(isinstance(x, Opaque) for x in leaves)
+            and getattr(layer.sublayers[0].body, "disentangled", None) is None
+            for layer, leaves in zip(self.layers, self._leaves, strict=True)
+        ]
 
     @cached_property
     def _has_dropout(self) -> list[bool]:
@@ -55,16 +59,24 @@ class Chain:
         """None unless the layers read nothing else, call no module and draw no random number."""
         return None if self._program is None else self._program.weights()
 
-    def run(self, x: Tensor, context: Context, pools: bool = False) -> Tensor:
-        """With `pools`, the last layer computes only each sample's first token."""
+    def run(
+        self, x: Tensor, context: Context, pools: Pool | None = None, masks: Sequence[Mask] = ()
+    ) -> Tensor:
+        """With `pools`, the last layer computes one token of each sample. With `masks`, each layer
+        has its own in place of the context's."""
         is_plain = tracing.active() is None and self._is_plain(x, context)
         # A CPU's loop has tiles of its own, and never holds all the hidden values.
         program = self._program if is_plain and (x.is_cpu or not self._is_chunked) else None
-        if program is not None and (out := program.run(x, context, pools)) is not None:
+        if (
+            program is not None
+            and (out := program.run(x, context, masks or [context.mask], pools)) is not None
+        ):
             return out
         for index, layer in enumerate(self.layers):
+            if masks:
+                context = context._replace(mask=masks[index])
             if pools and index == len(self.layers) - 1:
-                context = context.for_first_tokens()
+                context = context.pooling(pools)
             out = None
             if is_plain and self._has_only_kernels[index] and not self._is_chunked:
                 out = run_as_one_node(

@@ -1,12 +1,15 @@
 """What one call gives a layer's attention, besides the tokens."""
 
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from fusedformer.layers.description import Attention
 from fusedformer.layers.packing import Packing
+from fusedformer.reference.window import NO_WINDOW, Window
 
 
 class KVCache(Protocol):
@@ -19,12 +22,37 @@ class KVCache(Protocol):
         """Stores these, and returns all that the attention sees."""
 
 
+class Pool(Enum):
+    """The one token of each sample that a last layer computes."""
+
+    FIRST = auto()
+    LAST = auto()
+
+
+Angles = tuple[Tensor, Tensor]
+
+
+class Distances(NamedTuple):
+    """What a `Disentangled` attention reads."""
+
+    embeddings: Tensor  # (rows, width)
+    # (queries, keys): the row that a query meets, and the row that a key meets.
+    for_queries: Tensor
+    for_keys: Tensor
+
+
 class Mask(NamedTuple):
+    """Which keys each query sees, and what it knows of their positions."""
+
     # As SDPA's mask; or, for packed attention, a table of relative positions.
     bias: Tensor | None = None
     is_causal: bool = False
     # For an attention that is called.
     keywords: Mapping[str, Any] | None = None
+    window: Window = NO_WINDOW
+    # Cosines and sines for rotary positions. Their tokens lie as the layer's do.
+    angles: Angles | None = None
+    distances: Distances | None = None
 
 
 class Context(NamedTuple):
@@ -38,19 +66,43 @@ class Context(NamedTuple):
     cache: KVCache | None = None
     # The tokens and the memory are (length, samples, width).
     is_sequence_first: bool = False
-    # Only each sample's first token is a query.
-    pools: bool = False
+    # Only this token of each sample is a query.
+    pools: Pool | None = None
 
     def mask_for(self, reads_memory: bool) -> Mask:
         return self.memory_mask if reads_memory else self.mask
 
-    def for_first_tokens(self) -> "Context":
-        bias = self.mask.bias
+    def pooling(self, pools: Pool) -> "Context":
+        """A window lines up the last query with the last key, so it cannot go with `Pool.FIRST`."""
+        mask, is_first = self.mask, pools is Pool.FIRST
+        bias, distances = mask.bias, mask.distances
+        row = slice(1) if is_first else slice(-1, None)
         if bias is not None and self.packing is not None and self.packs_attention:
-            bias = bias[:, self.packing.max_q - 1 :]
+            longest = self.packing.max_q
+            bias = bias[:, longest - 1 :] if is_first else bias[:, :longest]
         elif bias is not None:
-            bias = bias[..., :1, :]
-        return self._replace(mask=Mask(bias, self.mask.is_causal), pools=True)
+            bias = bias[..., row, :]
+        if distances is not None:
+            distances = Distances(distances[0], distances[1][row], distances[2][row])
+        mask = mask._replace(bias=bias, is_causal=mask.is_causal and is_first, distances=distances)
+        return self._replace(mask=mask, pools=pools)
+
+    def pooled_places(self) -> Tensor:
+        """Among the packed tokens."""
+        assert self.packing is not None
+        cu_seq = self.packing.cu_seq_q
+        return cu_seq[:-1] if self.pools is Pool.FIRST else cu_seq[1:] - 1
+
+    def pooled(self, x: Tensor) -> Tensor:
+        if self.packing is not None:
+            return torch.index_select(x, 1, self.pooled_places())
+        return x[:, :1] if self.pools is Pool.FIRST else x[:, -1:]
+
+    def query_angles(self) -> Angles | None:
+        angles = self.mask.angles
+        if angles is None or self.pools is None:
+            return angles
+        return self.pooled(angles[0]), self.pooled(angles[1])
 
     def offsets(self) -> tuple[Tensor | None, Tensor | None, int, int]:
         """`cu_seq_q`, `cu_seq_k`, `max_q` and `max_k`."""

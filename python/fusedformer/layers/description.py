@@ -8,6 +8,7 @@ modules and holds no weight: those are read at each call. BERT's layer, for one,
 """
 
 from collections.abc import Callable, Iterator
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -45,19 +46,39 @@ class Dense(NamedTuple):
         return [self._replace(share=(*cuts[i : i + 2], parts * count)) for i in range(count)]  # type: ignore[arg-type]
 
 
+class NormKind(IntEnum):
+    """The first three are numbered as in csrc/common/arguments.h."""
+
+    LAYER = 1
+    RMS = 2  # Llama's, whose result has the wider of its input's and its weight's dtypes
+    OFFSET_RMS = 3  # Gemma's, which stores its weight less 1
+    T5 = 4  # RMS, with a result in its weight's dtype
+
+
 class Norm(NamedTuple):
-    """LayerNorm over the last axis, or T5's RMSNorm, whose result takes its weight's dtype."""
+    """Over the last axis."""
 
     module: nn.Module
     eps: float
     width: int
-    is_centered: bool
+    kind: NormKind
 
     @property
     def names(self) -> tuple[str, str | None]:
-        return "weight", "bias" if self.is_centered else None
+        return "weight", "bias" if self.kind is NormKind.LAYER else None
 
     def read(self) -> tuple[Tensor | None, Tensor | None]:
+        weight, bias = _read(self.module, *self.names)
+        return 1 + weight.float() if self.kind is NormKind.OFFSET_RMS else weight, bias
+
+
+class Scale(NamedTuple):
+    """Layer scale: one factor for each channel."""
+
+    module: nn.Module
+    names: tuple[str, None]
+
+    def read(self) -> tuple[Tensor, None]:
         return _read(self.module, *self.names)
 
 
@@ -71,12 +92,21 @@ def _read(module: nn.Module, weight: str, bias: str | None) -> tuple[Any, Any]:
 
 Projection = Dense | Opaque
 Dropout = float | Opaque
-Leaf = Dense | Norm | Opaque
+Leaf = Dense | Norm | Scale | Opaque
+
+
+class Disentangled(NamedTuple):
+    """DeBERTa's scores between a token and the embedding of its distance to another."""
+
+    # These project the embeddings. Queries meet the first result, and keys the second.
+    keys: Projection | None
+    queries: Projection | None
+    dropout: Dropout
 
 
 class Attention(NamedTuple):
     # Queries, keys and values. Where there are fewer than three, the last yields the rest side by
-    # side.
+    # side. Keys and values may have fewer heads than the queries.
     projections: tuple[Projection, ...]
     output: Projection
     head_size: int
@@ -85,6 +115,10 @@ class Attention(NamedTuple):
     # Cross-attention: keys and values come from an encoder's output.
     reads_memory: bool = False
     cache_index: int | None = None
+    # For each head, before the rotary positions that the call's `Mask` brings.
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    disentangled: Disentangled | None = None
 
 
 class OpaqueAttention(NamedTuple):
@@ -106,10 +140,12 @@ class FeedForward(NamedTuple):
     chunk_size: int = 0
     # `contract` may be kept in float32 in a float16 model.
     casts_hidden: bool = False
+    # An `expand` that has to be called yields the activation's input and the gate side by side.
+    is_stacked: bool = False
 
 
 class Sublayer(NamedTuple):
-    """`norm_after(x + dropout(body(norm_before(x))))`, with one of the two norms."""
+    """`norm_after(x + dropout(scale(branch_norm(body(norm_before(x))))))`"""
 
     body: Attention | OpaqueAttention | FeedForward
     dropout: Dropout
@@ -117,6 +153,8 @@ class Sublayer(NamedTuple):
     norm_after: Norm | Opaque | None = None
     # Keeps a float16 result finite.
     clamp: Callable[[Tensor], Tensor] | None = None
+    branch_norm: Norm | Opaque | None = None
+    scale: Scale | Opaque | None = None
 
 
 class Layer(NamedTuple):
@@ -125,7 +163,7 @@ class Layer(NamedTuple):
 
 def leaves_of(part: Any) -> Iterator[Leaf]:
     """Every module that a layer, or a part of one, replaces by a kernel or calls."""
-    if isinstance(part, (Dense, Norm, Opaque)):
+    if isinstance(part, (Dense, Norm, Scale, Opaque)):
         yield part
     elif isinstance(part, tuple):
         for field in part:

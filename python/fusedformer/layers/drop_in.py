@@ -21,7 +21,7 @@ class DropIn(nn.Module):
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript cannot call the kernels, so it gets torch's class, with the same weights."""
         is_ours = type(self).__module__.startswith("fusedformer.")
-        return _twin(self, self.stock) if is_ours else self
+        return twin_of(self, self.stock) if is_ours else self
 
     def left_to_torch(self) -> str | None:
         """Why torch's own forward has to run, if it has to."""
@@ -31,11 +31,11 @@ class DropIn(nn.Module):
         return foreign and f"{foreign} is replaced"
 
 
-def _twin(module: nn.Module, cls: Any) -> nn.Module:
+def twin_of(module: nn.Module, cls: Any) -> nn.Module:
     """Scripting swaps children in place, so the lists of layers are copied too."""
     twin = object.__new__(cls)
     children = {
-        name: _twin(child, nn.ModuleList) if type(child) is nn.ModuleList else child
+        name: twin_of(child, nn.ModuleList) if type(child) is nn.ModuleList else child
         for name, child in module._modules.items()
     }
     vars(twin).update(vars(module), _modules=children)

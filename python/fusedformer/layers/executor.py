@@ -14,9 +14,9 @@ def execute(layer: Layer, x: Tensor, context: Context, steps: Steps) -> Tensor:
     # A pre-norm sublayer's addition waits, to be fused with the next sublayer's norm.
     waiting: Any = None
     for sublayer in layer.sublayers:
-        body, dropout, norm_before, norm_after, clamp = sublayer
+        body, dropout, norm_before, norm_after, clamp, branch_norm, scale = sublayer
         if norm_before is None:
-            normed = x
+            normed = x = x if waiting is None else steps.add(waiting[0], x, waiting[1])
         elif waiting is None:
             normed = steps.add_norm(x, None, 0.0, norm_before)
         else:
@@ -28,15 +28,15 @@ def execute(layer: Layer, x: Tensor, context: Context, steps: Steps) -> Tensor:
             source = context.memory if body.reads_memory else normed
             keywords = context.mask_for(body.reads_memory).keywords or {}
             branch = body.module.module(normed, source, source, need_weights=False, **keywords)[0]
-        elif context.pools:
-            x = steps.first_tokens(x, context)
-            first = x if norm_before is None else steps.first_tokens(normed, context)
-            branch = _attention(body, first, normed, context, steps)
         else:
-            branch = _attention(
-                body, normed, context.memory if body.reads_memory else normed, context, steps
-            )
+            source = context.memory if body.reads_memory else normed
+            branch = _attention(body, normed, source, context, steps)
+            x = steps.pool(x, context) if context.pools else x
 
+        if branch_norm is not None:
+            branch = steps.add_norm(branch, None, 0.0, branch_norm)
+        if scale is not None:
+            branch = steps.scale(branch, scale)
         waiting, clamps = None, clamp is not None and x.dtype is torch.float16
         if norm_after is not None:
             x = steps.add_norm(branch, x, dropout, norm_after)
@@ -55,13 +55,20 @@ def _attention(body: Attention, x: Tensor, source: Any, context: Context, steps:
     stored = context.cache.stored(body) if context.cache is not None else None
     if stored is not None:
         out = steps.attend_to(steps.project(x, first), *stored, body, context)
-    elif source is x:
-        out = steps.attend(steps.project_all(x, body.projections), body, context)
-    else:
-        out = steps.attend(
-            [steps.project(x, first), *steps.project_all(source, others)], body, context
-        )
-    return steps.project(out, body.output)
+        return steps.project(out, body.output)
+    if source is x and not context.pools:
+        projected = steps.project_all(x, body.projections)
+    elif others:
+        queries = steps.pool(x, context) if context.pools else x
+        projected = [steps.project(queries, first), *steps.project_all(source, others)]
+    else:  # one product yields all three, so the queries are pooled after it
+        query, key, value = steps.separate([steps.project(x, first)])
+        projected = steps.pool(query, context), key, value
+    if (angles := context.mask_for(body.reads_memory).angles) is not None:
+        query, key, value = steps.separate(projected)
+        query = steps.rotate(query, context.query_angles() or angles, body.query_norm)
+        projected = query, steps.rotate(key, angles, body.key_norm), value
+    return steps.project(steps.attend(projected, body, context), body.output)
 
 
 def _feed_forward(body: FeedForward, x: Tensor, context: Context, steps: Steps) -> Tensor:

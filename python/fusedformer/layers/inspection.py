@@ -48,7 +48,7 @@ def global_observer() -> str | None:
 
 def is_plain(module: Any, cls: type) -> bool:
     """Whether `module` is exactly a `cls`, and nothing depends on its being called."""
-    is_exact = type(module) is cls
+    is_exact = type(module) == cls  # noqa: E721 (a leaf that is fused by itself counts too)
     return is_exact and not is_hooked(module) and foreign_code(module) is None
 
 

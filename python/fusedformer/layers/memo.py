@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from fusedformer.backends.cpu import extension
+from fusedformer.layers.hub_kernels import functions_of
 from fusedformer.layers.provenance import reviewed_attributes
 
 Value = TypeVar("Value")
@@ -49,6 +50,7 @@ class _Memo:
     def __init__(self, root: nn.Module, found: dict[Any, Any]) -> None:
         self.found = found
         modules = list(root.modules())
+        modules += [function for x in modules for function in functions_of(x)]
         states = [vars(module) for module in modules]
         configs = {id(x["config"]): vars(x["config"]) for x in states if _has_config(x)}
         self._children, self._classes = modules[1:], list(map(type, modules))
@@ -61,7 +63,7 @@ class _Memo:
         self._root_values = _values(states[:1])
         self._weight_tables = [state["_parameters"] for state in states]
         self._weight_types = _values(self._weight_tables, type)
-        self._owners, self._names, self._code = reviewed_attributes(set(self._classes))
+        self._owners, self._names, self._code = reviewed_attributes(self._classes)
 
     def holds(self, root: nn.Module) -> bool:
         return (

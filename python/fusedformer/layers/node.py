@@ -13,19 +13,28 @@ import torch
 from torch import Tensor
 
 from fusedformer import backends
-from fusedformer.layers.context import Context, Mask, separate
-from fusedformer.layers.description import Attention, Dense, FeedForward, Layer, Norm
+from fusedformer.layers.context import Angles, Context, separate
+from fusedformer.layers.description import (
+    Attention,
+    Dense,
+    FeedForward,
+    Layer,
+    Norm,
+    NormKind,
+    Scale,
+)
 from fusedformer.layers.executor import execute
 from fusedformer.layers.steps import Steps
 from fusedformer.ops.arguments import ACTIVATION_CODES, check_dropout, check_mask, invalid
 from fusedformer.ops.attention import scale_for
 from fusedformer.ops.autocast import autocast_lower
-from fusedformer.ops.linear import check_layer
+from fusedformer.ops.linear import Product, check_layer
 from fusedformer.ops.op import OPS, Op, is_ordinary
+from fusedformer.ops.rotary import check_rotary, needs_more_than_kernels
 from fusedformer.ops.tracing import PLAIN_TENSORS, active
 from fusedformer.reference.gradients import Gradients, differentiate
 
-Leaves = Sequence[Dense | Norm]
+Leaves = Sequence[Dense | Norm | Scale]
 
 _PLAIN = frozenset(PLAIN_TENSORS)
 _dtype, _requires_grad = attrgetter("dtype"), attrgetter("requires_grad")
@@ -45,6 +54,11 @@ def run_as_one_node(
         _PLAIN.issuperset(map(type, every))
         and len(set(map(_dtype, given))) == len(set(map(_place, every))) == 1
         and x.layout is torch.strided
+    ):
+        return None
+    if (angles := context.mask.angles) is not None and (
+        needs_more_than_kernels(x, *angles, None)
+        or not all(type(y) is Tensor and y.device == x.device for y in angles)
     ):
         return None
     needs_gradients = any(map(_requires_grad, every))
@@ -73,7 +87,7 @@ def _may_have_kernels(body: Any, x: Tensor, context: Context) -> bool:
     if x.is_cpu or x.shape[-1] % body.head_size:
         return True
     heads = context.split_heads(x.new_empty(x.shape, dtype=dtype, device="meta"), body.head_size)
-    op, args = _attention_call(heads, heads, heads, body, context._replace(pools=False))
+    op, args = _attention_call(heads, heads, heads, body, context._replace(pools=None))
     name, kind = op.table_entry(args)
     return backends.candidates(name, x.device, dtype, kind)[:1] != (backends.TORCH,)
 
@@ -96,27 +110,28 @@ def _with_tensors(context: Context, memory: Any, bias: Any, memory_bias: Any) ->
         and memory_bias is context.memory_mask[0]
     ):
         return context
-    masks = Mask(bias, context.mask.is_causal), Mask(memory_bias, context.memory_mask.is_causal)
+    masks = context.mask._replace(bias=bias), context.memory_mask._replace(bias=memory_bias)
     return context._replace(memory=memory, mask=masks[0], memory_mask=masks[1])
 
 
 def _attention_call(q: Tensor, k: Tensor, v: Tensor, body: Attention, context: Context) -> Any:
-    bias, is_causal, _ = context.mask_for(body.reads_memory)
+    mask = context.mask_for(body.reads_memory)
     cu_seq_q, cu_seq_k, max_q, max_k = context.offsets()
     op = OPS["varlen_attention" if context.packs_attention else "attention"]
     return op, (
         q,
         k,
         v,
-        bias,
+        mask.bias,
         cu_seq_q,
         cu_seq_k,
         None,
         max_q,
         max_k,
         body.scale,
-        is_causal,
+        mask.is_causal,
         body.dropout,
+        *mask.window,
     )
 
 
@@ -174,8 +189,8 @@ class _Tape(Steps):
 
     def _apply(self, name: str, tensors: Any, *options: Any) -> Sequence[Tensor]:
         op, inputs = OPS[name], self._numbers_of(tensors)
-        if not name.endswith("norm"):
-            tensors = autocast_lower(*tensors) if self._autocasts else tensors
+        if self._autocasts and isinstance(op, Product):
+            tensors = autocast_lower(*tensors)
         kernels, args, results = self.run(op, (*tensors, *options), inputs is not None)
         if inputs is not None:
             backward = partial(_op_backward, op, kernels, options)
@@ -217,7 +232,7 @@ class _Tape(Steps):
             or (bias is not None and bias.shape != row)
         ):
             raise _NoKernel
-        name = "add_layer_norm" if norm.is_centered else "add_rms_norm"
+        name = "add_layer_norm" if norm.kind is NormKind.LAYER else "add_rms_norm"
         results = self._apply(name, (x, residual, weight, bias, None), norm.eps, dropout, both)
         return results if both else results[0]
 
@@ -231,17 +246,35 @@ class _Tape(Steps):
             self._record(_add_backward, inputs, [out], ())
         return out
 
-    def first_tokens(self, x: Tensor, context: Context) -> Tensor:
-        out = super().first_tokens(x, context)
-        if (inputs := self._numbers_of((x,))) is not None:
-            self._record(
-                partial(_first_tokens_backward, x.shape, context.packing), inputs, [out], ()
-            )
+    def scale(self, x: Tensor, leaf: Any) -> Tensor:
+        factors = self._weights[id(leaf)][0]
+        out = x * factors
+        if (inputs := self._numbers_of((x, factors))) is not None:
+            saved = None if inputs[1] is None else x, factors
+            self._record(_scale_backward, inputs, [out], saved)
         return out
+
+    def pool(self, x: Tensor, context: Context) -> Tensor:
+        out = context.pooled(x)
+        if (inputs := self._numbers_of((x,))) is not None:
+            bare = _with_tensors(context, None, None, None)
+            self._record(partial(_pool_backward, x.shape, bare), inputs, [out], ())
+        return out
+
+    def separate(self, projected: Sequence[Tensor]) -> Sequence[Tensor]:
+        parts, stacked = separate(projected), len(projected) - 1
+        if stacked < 2 and (inputs := self._numbers_of(projected[-1:])) is not None:
+            self._record(_separate_backward, inputs, parts[stacked:], ())
+        return parts
+
+    def rotate(self, x: Tensor, angles: Angles, norm: Any) -> Tensor:
+        tensors = x, *angles, None if norm is None else self._weights[id(norm)][0]
+        check_rotary(*tensors)
+        return self._apply("rotary", tensors, 0.0 if norm is None else norm.eps)[0]
 
     def attend(self, projected: Sequence[Tensor], body: Attention, context: Context) -> Tensor:
         q, k, v = (context.split_heads(x, body.head_size) for x in separate(projected))
-        if k.shape != v.shape or k.shape[1] != q.shape[1] or (q.dim() == 4 and len(k) != len(q)):
+        if k.shape != v.shape or q.shape[1] % k.shape[1] or (q.dim() == 4 and len(k) != len(q)):
             raise invalid("attention", "key", f"match the queries {tuple(q.shape)}", k)
         op, args = _attention_call(q, k, v, body, context)
         inputs = self._numbers_of((*projected, bias := args[3]))
@@ -267,12 +300,22 @@ def _add_backward(needs: Any, grads: Any, saved: Any) -> Gradients:
     return grads[0], grads[0]
 
 
-def _first_tokens_backward(shape: Any, packing: Any, needs: Any, grads: Any, _: Any) -> Gradients:
+def _scale_backward(needs: Any, grads: Any, saved: Any) -> Gradients:
+    (grad,), (x, factors) = grads, saved
+    grad_factors = (grad * x).sum_to_size(factors.shape) if needs[1] else None
+    return grad * factors if needs[0] else None, grad_factors
+
+
+def _separate_backward(needs: Any, grads: Any, saved: Any) -> Gradients:
+    return (torch.cat(grads, -1),)
+
+
+def _pool_backward(shape: Any, context: Context, needs: Any, grads: Any, _: Any) -> Gradients:
     whole = grads[0].new_zeros(shape)
-    if packing is None:
-        whole[:, :1] = grads[0]
-        return (whole,)
-    return (whole.index_add_(1, packing.cu_seq_q[:-1], grads[0]),)
+    if context.packing is not None:
+        return (whole.index_add_(1, context.pooled_places(), grads[0]),)
+    context.pooled(whole).copy_(grads[0])
+    return (whole,)
 
 
 def _attention_backward(

@@ -5,14 +5,25 @@ it on a GPU. csrc/bindings/layers.cpp decodes what is encoded here.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from operator import attrgetter, getitem
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedformer.layers.context import Context
-from fusedformer.layers.description import Attention, Dense, FeedForward, Layer, Norm, Sublayer
+from fusedformer.layers.context import Context, Mask, Pool
+from fusedformer.layers.description import (
+    Attention,
+    Dense,
+    FeedForward,
+    Layer,
+    Norm,
+    NormKind,
+    Scale,
+    Sublayer,
+    leaves_of,
+)
 from fusedformer.ops.arguments import ACTIVATION_CODES
 from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.tracing import PLAIN_TENSORS
@@ -47,7 +58,11 @@ class Program:
         self._first_projection: Dense = first.projections[0]
         bodies: list[Any] = [sublayer.body for layer in layers for sublayer in layer.sublayers]
         self._widest_head = max(getattr(body, "head_size", 0) for body in bodies)
-        self._norms = {"add_layer_norm" if code[2] else "add_rms_norm" for code in codes}
+        norms = (x for x in leaves_of(tuple(layers)) if isinstance(x, Norm))
+        self._ops = {"attention"} | {
+            "add_layer_norm" if x.kind is NormKind.LAYER else "add_rms_norm" for x in norms
+        }
+        self._reads_memory = any(code[0] == _CROSS_ATTENTION for code in codes)
         self._weights_in_layer = sum(x.numel() for x in self.weights()) // len(layers)
 
     def weights(self) -> list[Tensor]:
@@ -55,33 +70,36 @@ class Program:
 
     def _encode(self, sublayer: Sublayer) -> tuple[list[int], list[float]]:
         body: Any = sublayer.body
-        norm: Any = sublayer.norm_before or sublayer.norm_after
+        norms: list[Any] = [sublayer.norm_before or sublayer.norm_after, sublayer.branch_norm]
         products: list[Any]
         if isinstance(body, Attention):
             kind = _CROSS_ATTENTION if body.reads_memory else _SELF_ATTENTION
             *single, stacked = parts = list[Any](body.projections)
             products = [*single, *stacked.split(4 - len(parts)), body.output]
             detail, scale = body.head_size, body.scale
+            norms += body.query_norm, body.key_norm
         else:
             assert isinstance(body, FeedForward)
             kind, products = _FEED_FORWARD, [body.expand, body.up, None, body.contract]
             detail, scale = ACTIVATION_CODES[body.activation], 0.0  # type: ignore[index]
-        code = [
-            kind,
-            sublayer.norm_before is not None,
-            norm.is_centered,
-            detail,
-            *self._enter(norm),
-        ]
+            norms += None, None
+        factors: Any = sublayer.scale
+        code = [kind, sublayer.norm_after is None, detail]
+        code.append(_ABSENT if factors is None else self._enter(factors)[0])
+        for norm in norms:
+            if norm is None:
+                code += 0, _ABSENT, _ABSENT
+            else:
+                code += NormKind.RMS if norm.kind is NormKind.T5 else norm.kind, *self._enter(norm)
         for dense in products:
             code += (
                 (_ABSENT, _ABSENT, False, 0, 1, 1)
                 if dense is None
                 else (*self._enter(dense), dense.is_transposed, *dense.share)
             )
-        return code, [norm.eps, scale]
+        return code, [scale, *(0.0 if norm is None else norm.eps for norm in norms)]
 
-    def _enter(self, leaf: Dense | Norm) -> list[int]:
+    def _enter(self, leaf: Dense | Norm | Scale) -> list[int]:
         """The places of a leaf's weight and bias."""
         table, places = leaf.module._parameters, []
         for name in leaf.names:
@@ -96,49 +114,82 @@ class Program:
                 self._names.append(name)
         return places
 
-    def run(self, x: Tensor, context: Context, pools: bool) -> Tensor | None:
-        """None where this does not apply."""
-        (bias, is_causal, _), (memory_bias, memory_is_causal, _) = context.mask, context.memory_mask
+    def run(
+        self, x: Tensor, context: Context, masks: Sequence[Mask], pools: Pool | None
+    ) -> Tensor | None:
+        """None where this does not apply. There is one of `masks` for each layer, or for all."""
         memory, weights = context.memory, self.weights()
         if torch.is_grad_enabled() and any(map(_requires_grad, weights)):
             return None
-        kernels = direct_kernels("linear", x, memory, bias, memory_bias)
+        inputs = _Inputs(x, context.memory_mask if self._reads_memory else None)
+        rows = list(map(inputs.encode, masks))
+        kernels = direct_kernels("linear", x, memory, *inputs.tensors)
         if kernels is None or not kernels.suits_layers(
             x, self._first_projection.read()[0], self._widest_head
         ):
             return None
-        if not x.is_cpu and any(
-            direct_kernels(op, x) is None for op in ("attention", *self._norms)
-        ):
-            return None
+        if not x.is_cpu:
+            ops = self._ops | {"rotary"} if masks[0].angles is not None else self._ops
+            if any(direct_kernels(op, x) is None for op in ops):
+                return None
         if context.is_sequence_first:
             x, memory = x.transpose(0, 1), None if memory is None else memory.transpose(0, 1)
         cu_seq, _, longest, _ = context.offsets()
         memory = None if memory is None else memory.contiguous()
-        shared = bias, cu_seq, memory, memory_bias, longest, is_causal, memory_is_causal
 
         count = len(self._starts) - 1
         work = max(1, x.numel() // max(1, x.shape[-1]) * self._weights_in_layer)
         step = max(1, min(_MOST_LAYERS, _MOST_MULTIPLY_ADDS // work))
         for first in range(0, count, step):
-            rows = self._starts[first], self._starts[min(count, first + step)]
-            pooled, first_offsets, shape = _ABSENT, None, tuple(x.shape)
+            span = self._starts[first], self._starts[min(count, first + step)]
+            table = rows[0] if len(rows) == 1 else [*chain(*rows[first : first + step])]
+            pooling: Any = _ABSENT, False, None, None, None
+            shape = tuple(x.shape)
             if pools and first + step >= count:
-                pooled, shape = self._starts[-2], (shape[0], 1, shape[2])
-                if context.packing is not None:
-                    first_offsets = context.packing.one_query_each()
-                    shape = 1, context.packing.samples, shape[2]
-            program = weights, self._codes, self._numbers, *rows
-            try:
-                kernels.layers(
-                    x.contiguous(),
-                    *program,
-                    *shared,
-                    pooled,
-                    first_offsets,
-                    out := x.new_empty(shape),
+                last = context._replace(mask=masks[-1], pools=pools)
+                packing, angles = last.packing, last.query_angles()
+                shape = (
+                    (shape[0], 1, shape[2]) if packing is None else (1, packing.samples, shape[2])
                 )
+                angles = angles and tuple(y.expand(*shape[:2], -1) for y in angles)  # type: ignore[assignment]
+                pooling = (
+                    self._starts[-2],
+                    pools is Pool.LAST,
+                    last.offsets()[0],
+                    *(angles or (None, None)),
+                )
+            program = weights, self._codes, self._numbers, *span
+            call = inputs.tensors, table, cu_seq, longest, memory
+            try:
+                kernels.layers(x.contiguous(), *program, *call, *pooling, out := x.new_empty(shape))
             except ValueError:
                 return None  # the ops say what is wrong, or can serve it
             x = out
         return x.transpose(0, 1).contiguous() if context.is_sequence_first else x
+
+
+class _Inputs:
+    """The tensors of a call's masks, each listed once."""
+
+    def __init__(self, x: Tensor, memory_mask: Mask | None) -> None:
+        self.tensors: list[Tensor] = []
+        self._samples = x.shape[0]
+        self._rows: dict[int, list[int]] = {}
+        self._memory_row = [] if memory_mask is None else self._row(memory_mask)
+
+    def encode(self, mask: Mask) -> list[int]:
+        """A row for each attention of a layer that is given this mask."""
+        if id(mask) not in self._rows:
+            self._rows[id(mask)] = self._row(mask) + self._memory_row
+        return self._rows[id(mask)]
+
+    def _row(self, mask: Mask) -> list[int]:
+        angles = [y.expand(self._samples, -1, -1).contiguous() for y in mask.angles or ()]
+        places = map(self._enter, (mask.bias, *(angles or (None, None))))
+        return [*places, mask.is_causal, *mask.window]
+
+    def _enter(self, tensor: Tensor | None) -> int:
+        if tensor is None:
+            return _ABSENT
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1

@@ -6,8 +6,9 @@ methods' code, and checking where each function was compiled from. The review no
 that it read. A later call only reads those again, in one C loop, and compares.
 """
 
+import dis
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -15,9 +16,10 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from fusedformer.layers import hub_kernels
 from fusedformer.ops.tracing import constant_when_compiling
 
-_LIBRARIES = {"fusedformer", "peft", "sentence_transformers", "torch", "transformers"}
+_LIBRARIES = {"fusedformer", "kernels", "peft", "sentence_transformers", "torch", "transformers"}
 # The code that does a layer's arithmetic. Only here are global names followed, besides methods.
 _ARITHMETIC = (
     "torch.nn.",
@@ -51,15 +53,21 @@ def foreign_code_behind(
         callable(getattr(base or cls, entries[-1]))
         overridden = [name for name in methods if name in state]
     else:
-        review = _reviews.get((cls, base, entries))
+        review = _reviews.get(key := (id(cls), base, entries))
         if review is None or list(map(getattr, review.owners, review.names)) != review.found:
-            review = _reviews[cls, base, entries] = _Review(cls, base, entries)
-        if state.keys().isdisjoint(review.methods):
+            review = _reviews[key] = _Review(cls, base, entries)
+        if state.keys().isdisjoint(review.methods) and "_kernel_funcs" not in state:
             return review.foreign
         foreign, overridden = review.foreign, sorted(state.keys() & review.methods)
     for name in overridden:
-        if name != excused and not is_own_method(module, name):
+        is_known = name == "forward" and hub_kernels.has_known_kernel(module)
+        if not (name == excused or is_known or is_own_method(module, name)):
             return f"{name} of one {cls.__name__}"
+    for function in hub_kernels.functions_of(module):
+        if "forward" in vars(function) and not (
+            is_own_method(function, "forward") or hub_kernels.has_known_kernel(function)
+        ):
+            return f"a function of one {cls.__name__}"
     return foreign
 
 
@@ -144,22 +152,24 @@ class _Review:
         if (function, is_method) in self._followed:
             return
         self._followed.add((function, is_method))
-        names = dict.fromkeys(_names(function.__code__))
+        names = dict.fromkeys(names_in(function.__code__))
         for name in names if is_method else ():
             if name not in _MODULE_METHODS and _is_function(getattr(self._cls, name, None)):
                 self.methods.add(name)
                 self._method(self._cls, name)
         if (source := source_module(function)).startswith(_ARITHMETIC):
-            self._attributes(sys.modules[source], names, set())
+            self._attributes(sys.modules[source], _globals_in(function.__code__), names, set())
 
-    def _attributes(self, module: ModuleType, names: dict[str, None], seen: set[Any]) -> None:
-        """What `names` can reach from a Python module, as in `torch.nn.functional.linear`."""
+    def _attributes(
+        self, module: ModuleType, firsts: Iterable[str], names: Iterable[str], seen: set[Any]
+    ) -> None:
+        """What one of `firsts` and then `names` can reach, as in `torch.nn.functional.linear`."""
         seen.add(module)
-        for name in names:
+        for name in firsts:
             value = vars(module).get(name)
             if isinstance(value, ModuleType):
                 if value not in seen and _package(value.__name__) in ("torch", "transformers"):
-                    self._attributes(value, names, seen)
+                    self._attributes(value, names, names, seen)
             elif _package(module.__name__) == "torch" and name.startswith(_PLUMBING):
                 continue
             elif _is_function(value):
@@ -176,7 +186,7 @@ class _Review:
                 self._function(entries[key], f"{name}[{key!r}]", key)
 
     def _function(self, value: Any, label: str, own_name: str) -> None:
-        chain = _wrappers(value)
+        chain = _wrappers(hub_kernels.function_inside(value))
         sources = [source_module(x) for x in chain if not hasattr(type(x), "cache_info")]
         if not all(map(is_library, sources)) or own_name not in chain[-1].__name__:
             self._reject(label)
@@ -184,15 +194,17 @@ class _Review:
             self._follow(chain[-1], is_method=False)
 
 
-_reviews: dict[tuple[type, type | None, tuple[str, ...]], _Review] = {}
+# By a class's id, because a fused leaf's class equals its original. A review keeps its class alive.
+_reviews: dict[tuple[int, type | None, tuple[str, ...]], _Review] = {}
 
 
-def reviewed_attributes(classes: set[type]) -> tuple[list[Any], list[str], list[Any]]:
+def reviewed_attributes(classes: list[type]) -> tuple[list[Any], list[str], list[Any]]:
     """The owners, names and present values of all that the verdicts on these classes rest on."""
+    ids = set(map(id, classes))
     read = {
         (id(owner), name): (owner, name)
         for key, review in list(_reviews.items())
-        if key[0] in classes
+        if key[0] in ids
         for owner, name in zip(review.owners, review.names, strict=True)
     }
     owners, names = [owner for owner, _ in read.values()], [name for _, name in read.values()]
@@ -219,6 +231,8 @@ def _wrappers(function: Any) -> list[Any]:
     """A function, and all that it wraps."""
     chain = [function]
     while (inner := getattr(chain[-1], "__wrapped__", None)) is not None and inner not in chain:
+        if _package(source_module(chain[-1])) == "fusedformer":
+            break  # ours calls whatever the original class has at the time
         chain.append(inner)
     return chain
 
@@ -230,11 +244,22 @@ def _is_method_of(function: Any, cls: type) -> bool:
 
 def _has_other_wrappers(sources: list[str]) -> bool:
     """As `torch.autocast` or `torch.no_grad` around a layer's forward, which a user put there."""
-    return sources[-1].startswith(_ARITHMETIC) and len(set(map(_package, sources))) > 1
+    return (
+        sources[-1].startswith(_ARITHMETIC) and len(set(map(_package, sources)) - {"kernels"}) > 1
+    )
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def names_in(code: CodeType) -> Iterator[str]:
+    return (name for part in _nested(code) for name in part.co_names)
+
+
+def _globals_in(code: CodeType) -> list[str]:
+    steps = (step for part in _nested(code) for step in dis.get_instructions(part))
+    return list(dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL"))
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _nested(constant)

@@ -1,26 +1,31 @@
 """The steps that a layer is made of, each as a call of an op or of an opaque module."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedformer.layers.context import Context, separate
+from fusedformer.layers.context import Angles, Context, separate
 from fusedformer.layers.description import (
     Attention,
     Dense,
     Dropout,
     FeedForward,
     Norm,
+    NormKind,
     Opaque,
     Projection,
+    Scale,
 )
+from fusedformer.layers.disentangled import queries_and_bias
 from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm, drop
 from fusedformer.ops.attention import attend_in_any_layout
 from fusedformer.ops.feed_forward import feed_forward
 from fusedformer.ops.linear import linear
 from fusedformer.ops.qkv import qkv
+from fusedformer.ops.rotary import rotary
 from fusedformer.ops.varlen_attention import varlen_attention
 from fusedformer.reference.activation import ACTIVATIONS
 
@@ -29,17 +34,22 @@ class Steps:
     """These serve any layer, under any tracer. Autograd records each op by itself."""
 
     def project(self, x: Tensor, leaf: Projection, activation: Any = None) -> Tensor:
-        is_called = isinstance(activation, Opaque)
-        if isinstance(leaf, Dense):
-            x = linear(x, *leaf.read(), None if is_called else activation)
-        else:
-            x = leaf.module(x) if is_called else ACTIVATIONS[activation](leaf.module(x))
-        return activation.module(x) if is_called else x
+        if isinstance(leaf, Opaque):
+            return _activate(leaf.module(x), activation)
+        if isinstance(activation, Opaque):
+            return activation.module(linear(x, *leaf.read()))
+        return linear(x, *leaf.read(), activation)
 
     def project_all(self, x: Tensor, leaves: Sequence[Any]) -> Sequence[Tensor]:
         if len(leaves) == 3 and all(isinstance(leaf, Dense) for leaf in leaves):
             return qkv(x, *leaves[0].read(), *leaves[1].read(), *leaves[2].read())
         return [self.project(x, leaf) for leaf in leaves]
+
+    def separate(self, projected: Sequence[Tensor]) -> Sequence[Tensor]:
+        return separate(projected)
+
+    def rotate(self, x: Tensor, angles: Angles, norm: Norm | None) -> Tensor:
+        return rotary(x, *angles) if norm is None else rotary(x, *angles, norm.read()[0], norm.eps)
 
     def attend(self, projected: Sequence[Tensor], body: Attention, context: Context) -> Tensor:
         query, key, value = separate(projected)
@@ -57,7 +67,10 @@ class Steps:
                 value,
                 *offsets,
                 dropout_p=body.dropout,
+                is_causal=context.mask.is_causal,
                 scale=body.scale,
+                enable_gqa=True,
+                window_size=context.mask.window,
                 relative_bias=bias,
             )
             return context.join_heads(out)
@@ -65,6 +78,9 @@ class Steps:
             key, value = packing.unpack(key), packing.unpack(value)
         key, value = (context.split_heads(x, body.head_size) for x in (key, value))
         if context.cache is not None:
+            if (angles := context.mask.angles) is not None and angles[0].dtype != key.dtype:
+                # Under autocast, float32 angles widen the keys that transformers stores.
+                key = key.to(torch.promote_types(key.dtype, angles[0].dtype))
             key, value = context.cache.extend(body, key, value)
         return self.attend_to(query, key, value, body, context)
 
@@ -72,14 +88,33 @@ class Steps:
         self, query: Tensor, key: Tensor, value: Tensor, body: Attention, context: Context
     ) -> Tensor:
         """To padded keys and values that are split into heads."""
-        packing, (bias, is_causal, _) = context.packing, context.mask_for(body.reads_memory)
+        packing, mask = context.packing, context.mask_for(body.reads_memory)
+        bias: Any = mask.bias
         if packing is not None:
             query = query.transpose(0, 1) if context.pools else packing.unpack(query)
         query = context.split_heads(query, body.head_size)
         if bias is not None and context.cache is not None and 1 < bias.shape[-1] < key.shape[2]:
             # The rest of a static cache is empty.
             key, value = key[:, :, : bias.shape[-1]], value[:, :, : bias.shape[-1]]
-        out = attend_in_any_layout(query, key, value, bias, body.dropout, is_causal, body.scale)
+        if body.disentangled is not None:
+            table: Any = mask.distances and self.add(
+                mask.distances.embeddings, None, body.disentangled.dropout
+            )
+            query, bias = queries_and_bias(
+                query, key, bias, mask.distances, body, partial(self.project, table)
+            )
+        is_grouped = bool(key.shape[1] != query.shape[1])
+        out = attend_in_any_layout(
+            query,
+            key,
+            value,
+            bias,
+            body.dropout,
+            mask.is_causal,
+            body.scale,
+            is_grouped,
+            mask.window,
+        )
         out = context.join_heads(out)
         if packing is None:
             return out
@@ -95,8 +130,13 @@ class Steps:
                 return feed_forward(
                     x, w1, b1, w2, b2, parts.activation, up=w_up, dropout_p=parts.dropout
                 )
-        hidden = self.project(x, expand, activation)
-        hidden = self.add(hidden if up is None else hidden * self.project(x, up), None, dropout)
+        if body.is_stacked:
+            hidden, gate = self.project(x, expand).chunk(2, -1)
+            hidden = _activate(hidden, activation) * gate
+        else:
+            hidden = self.project(x, expand, activation)
+            hidden = hidden if up is None else hidden * self.project(x, up)
+        hidden = self.add(hidden, None, dropout)
         weight = contract.module.weight if body.casts_hidden else None
         if isinstance(weight, Tensor) and weight.is_floating_point():
             hidden = hidden.to(weight.dtype)
@@ -122,13 +162,20 @@ class Steps:
         if isinstance(dropout, Opaque):
             x, dropout = dropout.module(x), 0.0
         weight, bias = norm.read()
-        if norm.is_centered or weight is None:
+        if norm.kind is NormKind.LAYER or weight is None:
             return add_layer_norm(
                 x, residual, weight, bias, norm.eps, dropout_p=dropout, return_sum=both
             )
         out = add_rms_norm(x, residual, weight, norm.eps, dropout_p=dropout, return_sum=both)
-        # T5 carries a float32 sum through a float16 model.
-        return (out[0].to(weight.dtype), out[1]) if both else out.to(weight.dtype)
+        normed = out[0] if both else out
+        if norm.kind is NormKind.T5:  # which carries a float32 sum through a float16 model
+            normed = normed.to(weight.dtype)
+        elif norm.kind is NormKind.RMS and normed.dtype != weight.dtype:
+            normed = normed.to(torch.promote_types(normed.dtype, weight.dtype))
+        return (normed, out[1]) if both else normed
+
+    def scale(self, x: Tensor, leaf: Scale | Opaque) -> Tensor:
+        return leaf.module(x) if isinstance(leaf, Opaque) else x * leaf.read()[0]
 
     def add(self, x: Tensor, residual: Tensor | None, dropout: Dropout) -> Tensor:
         """`dropout(x) + residual`"""
@@ -139,10 +186,12 @@ class Steps:
             x = drop(x, dropout)
         return x if residual is None else x + residual
 
-    def first_tokens(self, x: Tensor, context: Context) -> Tensor:
-        if context.packing is None:
-            return x[:, :1]
-        return torch.index_select(x, 1, context.packing.cu_seq_q[:-1])
+    def pool(self, x: Tensor, context: Context) -> Tensor:
+        return context.pooled(x)
+
+
+def _activate(x: Tensor, activation: str | Opaque | None) -> Tensor:
+    return (activation.module if isinstance(activation, Opaque) else ACTIVATIONS[activation])(x)
 
 
 STEPS = Steps()

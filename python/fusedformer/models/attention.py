@@ -1,14 +1,14 @@
-"""Reading what a Hugging Face layer's call asks of its attention: cache, masks and bias."""
+"""Reading what a Hugging Face layer's call asks of its attention: cache, masks and positions."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedformer.layers.context import Context, Mask
+from fusedformer.layers.context import Context, Distances, Mask
 from fusedformer.layers.description import Attention
 from fusedformer.layers.inspection import output_collector
-from fusedformer.layers.packing import Packing
+from fusedformer.layers.packing import Packing, can_pack
 from fusedformer.models.bound_layer import BoundLayer, Traits
 from fusedformer.models.fused_module import Call
 
@@ -36,12 +36,23 @@ def call_obstacle(traits: Traits, call: Call) -> str | None:
     if requests(config, call, "attentions"):
         return "attention weights are returned"
     is_causal = call.get("is_causal", None if config is None else vars(config).get("is_causal"))
-    if is_causal not in (None, traits.is_decoder):
+    if is_causal not in (None, traits.is_decoder) and not (
+        traits.takes_is_causal and "is_causal" in call
+    ):
         return f"is_causal is set to {is_causal}"
     if call.get("softcap") is not None:
         return "softcap is given"
     if call.get("position_bias") is not None and not traits.takes_position_bias:
         return "position_bias is given"
+    if call.get("query_states") is not None:
+        return "query_states is given"
+    if traits.span and "rel_embeddings" in call and call.get("relative_pos") is None:
+        return "relative_pos is not given"
+    if (distances := call.get("relative_pos")) is not None and distances.shape[:-2] not in (
+        (),
+        (1,),
+    ):
+        return "relative_pos differs between samples"
     if (cache := cache_of(call)) is None:
         return None
     if not traits.is_decoder:
@@ -95,26 +106,59 @@ def position_bias(bound: BoundLayer, call: Call, length: int, packed: Packing | 
 
 
 def context_of(
-    traits: Traits, call: Call, bias: Any, length: int, packing: Packing | None, is_varlen: bool
+    traits: Traits, call: Call, mask: Mask, packing: Packing | None, is_varlen: bool
 ) -> Context:
     if is_varlen:
-        return Context(Mask(bias), packing, packs_attention=True)
-    x, mask, cache = call["hidden_states"], call.get("attention_mask"), cache_of(call)
-    is_causal = mask is None and traits.implies_causal_mask and bool(length > 1)
-    if is_causal and bias is not None:
-        mask = torch.ones(bias.shape[-2:], dtype=torch.bool, device=x.device).tril()
-        is_causal = False
-    memory, memory_mask = None, None
+        return Context(mask, packing, packs_attention=True)
+    memory, memory_mask, cache = None, None, cache_of(call)
     if traits.has_memory:
-        memory, memory_mask = call["encoder_hidden_states"], call.get("encoder_attention_mask")
-        memory_mask = _merged(memory_mask, call.get("encoder_decoder_position_bias"), traits, x)
+        memory, bias = call["encoder_hidden_states"], call.get("encoder_decoder_position_bias")
+        memory_mask = _merged(
+            call.get("encoder_attention_mask"), bias, traits, call["hidden_states"]
+        )
     return Context(
-        Mask(_merged(mask, bias, traits, x), is_causal),
+        mask,
         packing,
         memory=memory,
         memory_mask=Mask(memory_mask),
         cache=None if cache is None else _Cache(cache),
     )
+
+
+def mask_of(traits: Traits, call: Call, bias: Any, length: int, is_varlen: bool) -> Mask:
+    """For the layer's self-attention. Packed sequences need none for their padding."""
+    x, mask = call["hidden_states"], call.get("attention_mask")
+    is_causal = bool(call.get("is_causal")) if traits.takes_is_causal else traits.is_decoder
+    if is_varlen:
+        return Mask(bias, is_causal)
+    if traits.span is not None:
+        return Mask(call["attention_mask"].bool(), distances=_distances(call, traits.span))
+    is_causal = is_causal and mask is None and traits.omits_causal_mask and bool(length > 1)
+    if is_causal and bias is not None:
+        mask = torch.ones(bias.shape[-2:], dtype=torch.bool, device=x.device).tril()
+        is_causal = False
+    return Mask(_merged(mask, bias, traits, x), is_causal)
+
+
+def with_angles(mask: Mask, call: Call, packing: Packing | None) -> Mask:
+    cos, sin = call["position_embeddings"]
+    if packing is not None:
+        cos, sin = (packing.pack(x.expand(packing.samples, -1, -1)) for x in (cos, sin))
+    return mask._replace(angles=(cos, sin))
+
+
+def _distances(call: Call, span: int) -> Distances | None:
+    if span == 0:
+        return None
+    embeddings = call["rel_embeddings"][: 2 * span]
+    ahead = call["relative_pos"].to(embeddings.device, torch.long)
+    ahead = ahead.reshape(ahead.shape[-2:])
+    rows = torch.stack([span + ahead, span - ahead.t()]).clamp_(0, 2 * span - 1)
+    if rows.is_cpu and can_pack(rows):
+        # Every layer projects these rows, and a short text reaches few of them.
+        first, last = map(int, rows.aminmax())
+        embeddings, rows = embeddings[first : last + 1], rows - first
+    return Distances(embeddings, rows[0], rows[1])
 
 
 def _merged(mask: Tensor | None, bias: Tensor | None, traits: Traits, x: Tensor) -> Tensor | None:

@@ -11,13 +11,14 @@ from fusedformer.layers.inspection import global_observer, has_own_tensors
 from fusedformer.layers.provenance import foreign_code
 from fusedformer.models.attention import call_obstacle
 from fusedformer.models.families.paths import find
-from fusedformer.models.heads import FusedProjection, FusedTokenHead
+from fusedformer.models.heads import FusedTokenHead
+from fusedformer.models.interception import FusedCaller
 from fusedformer.models.layer import FusedLayer
+from fusedformer.models.leaves import FusedProjection
 from fusedformer.nn import FeedForward, MultiheadAttention
 from fusedformer.nn.transformer_layers import TorchLayer
 
 _LOOKUPS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm)
-_OUTSIDE = "it is outside the fused layers"
 
 
 class Product(NamedTuple):
@@ -53,6 +54,21 @@ def leaves_in(module: Any) -> list[Leaf] | str | None:
     return call_obstacle(layer.traits, {}) or list(leaves_of(layer.chain.layers[0]))
 
 
+def parts_of_fused_layers(modules: list[nn.Module]) -> set[nn.Module]:
+    """The modules that a fused layer does the work of, and so never calls."""
+    parts: set[nn.Module] = set()
+    for module in modules:
+        leaves = None if isinstance(module, FusedProjection) else leaves_in(module)
+        if isinstance(leaves, list):
+            called = (
+                x.module
+                for x in leaves
+                if isinstance(x, Opaque) and isinstance(x.module, nn.Module)
+            )
+            parts |= set(module.modules()) - {part for x in called for part in x.modules()}
+    return parts
+
+
 def products(model: nn.Module) -> Iterator[Product]:
     reasons: dict[Any, str | None] = {}
     for module in model.modules():  # parents first, so that a child has the last word
@@ -67,13 +83,38 @@ def products(model: nn.Module) -> Iterator[Product]:
                 reasons |= dict.fromkeys(leaf.module.modules(), _why_called(leaf.module))
     for name, module in model.named_modules():
         if (weights := _matrix_weights(module)) and "parametrizations" not in name.split("."):
-            yield Product(name or "the model", weights, reasons.get(module, _OUTSIDE))
+            yield Product(
+                name or "the model",
+                weights,
+                reasons[module] if module in reasons else _why_unfused(module),
+            )
+
+
+def share_fused(model: nn.Module) -> float | None:
+    """In percent, rounded down so that 100 means all. None for a model without products."""
+    found = list(products(model))
+    total, ours = sum(x.weights for x in found), sum(x.weights for x in found if x.reason is None)
+    return 1000 * ours // total / 10 if total else None
+
+
+def _why_unfused(module: nn.Module) -> str | None:
+    if isinstance(module, FusedCaller) and hasattr(module, "in_features"):
+        return "its own code calls the product, which is fused only for large inputs"
+    if isinstance(module, nn.modules.conv._ConvNd):
+        return "it is a convolution"
+    if type(module) is nn.Linear:
+        return (
+            "its forward is replaced"
+            if "forward" in vars(module)
+            else "it is not fused: call ff.fuse(model)"
+        )
+    return f"it is a {type(module).__name__}"
 
 
 def _why_called(module: nn.Module) -> str:
     if has_own_tensors(module):
         return f"its weight is a {type(next(module.parameters())).__name__}"
-    if type(module) is nn.Linear and (code := foreign_code(module)):
+    if isinstance(module, nn.Linear) and (code := foreign_code(module)):
         return f"{code} is replaced"
     return "it has a hook, an adapter or an unknown class"
 
@@ -86,5 +127,7 @@ def _matrix_weights(module: Any) -> int:
     # A quantized weight is packed, or has another shape. An adapter has a module for its own.
     if hasattr(module, "in_features") and not hasattr(module, "base_layer"):
         return module.in_features * getattr(module, "out_features", 0)
-    weight = getattr(module, "weight", None) if "weight" in module._parameters else None
-    return weight.numel() if isinstance(weight, Tensor) and weight.dim() >= 2 else 0
+    # A mixture of experts keeps its matrices in one parameter for each projection.
+    own = module._parameters.items()
+    matrices = (x for name, x in own if name == "weight" or name.endswith("_proj"))
+    return sum(x.numel() for x in matrices if isinstance(x, Tensor) and x.dim() >= 2)

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from fusedformer.layers.memo import remembered
-from fusedformer.layers.packing import can_pack
+from fusedformer.layers.packing import Flags, can_pack
 from fusedformer.models.families import schema
+from fusedformer.models.families.paths import find
 from fusedformer.models.fused_module import Call
 from fusedformer.models.graphs.cache import Graphs
 from fusedformer.models.graphs.replay import can_replay, replay
@@ -21,7 +22,6 @@ from fusedformer.reference.varlen_attention import score_bias
 class FusedEncoder(FusedStack):
     _description: schema.Encoder
     cuda_graphs = False
-    _keeps_first = True
 
     def obstacle(self, call: Call, stack: BoundStack) -> str | None:
         return super().obstacle(call, stack) or ("it is a decoder" if stack.decodes else None)
@@ -33,6 +33,13 @@ class FusedEncoder(FusedStack):
     def _input_and_mask(self, call: Call) -> tuple[Any, Tensor | None]:
         return call["hidden_states"], score_mask(call)
 
+    def _can_pack(self, real: Flags) -> bool:
+        """Its mask shows how a sample with no real token is treated."""
+        return True
+
+    def _ends_with_zeros(self, plan: Plan) -> bool:
+        return plan.ends is not None and plan.packing is not None
+
     def _prefers_packing(self, x: Tensor) -> bool:
         has_table = self._description.relative_bias is not None
         return can_pack(x) and (has_table or (self.cuda_graphs and can_replay(x)))
@@ -40,11 +47,13 @@ class FusedEncoder(FusedStack):
     def _run(self, call: Call, stack: BoundStack, plan: Plan) -> Any:
         x = call["hidden_states"]
         if plan.ends is not None:
-            last = self._loop(x, call.get("attention_mask"), stack, plan)
+            entry = find(self, self._description.entry)
+            last = self._loop(
+                x if entry is None else entry(x), call.get("attention_mask"), stack, plan
+            )
             if not call.get("return_dict", "return_dict" not in self._positional):
                 return (last,)
-            cls = getattr(sys.modules[self.family.module], self._description.output_class)
-            return cls(last_hidden_state=last)
+            return self._output_class()(last_hidden_state=last)
         if plan.dropped is None:
             return self._run_own_loop(call, stack, plan)
         # Something sees the layers' outputs, so those keep their shape, with zeros for padding.
@@ -54,6 +63,9 @@ class FusedEncoder(FusedStack):
         if isinstance(out, tuple):
             return last, *out[1:]
         return dataclasses.replace(out, last_hidden_state=last)
+
+    def _output_class(self) -> Any:
+        return getattr(sys.modules[self.family.module], self._description.output_class)
 
     def _loop(self, x: Tensor, mask: Tensor | None, stack: BoundStack, plan: Plan) -> Tensor:
         packed = plan.packing if plan.packs_attention else None
@@ -67,8 +79,9 @@ class FusedEncoder(FusedStack):
         if plan.whole is not None:
             call = {"hidden_states": x, "attention_mask": mask, "position_bias": bias}
             return run_layers(plan.whole, call, plan)[0]
+        given = (mask, bias) if bias is not None else () if mask is None else (mask,)
         for layer in stack.layers:
-            out = layer(x, mask, *(() if bias is None else (bias,)), fusedformer_plan=plan)
+            out = layer(x, *given, fusedformer_plan=plan)
             x = out[0] if isinstance(out, tuple) else out
         return x
 

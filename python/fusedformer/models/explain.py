@@ -9,18 +9,15 @@ from torch import nn
 
 from fusedformer import backends
 from fusedformer.layers.description import Opaque
-from fusedformer.models.coverage import leaves_in, products
+from fusedformer.models.coverage import leaves_in, products, share_fused
 from fusedformer.models.encoder import FusedEncoder
-from fusedformer.models.families import SUPPORTED
-from fusedformer.models.families.schema import Generator, PoolingHead
-from fusedformer.models.fuse import fusable_as, projections, refusal
-from fusedformer.models.heads import (
-    FusedGenerator,
-    FusedPoolingHead,
-    FusedProjection,
-    FusedTokenHead,
-)
+from fusedformer.models.families.schema import DisentangledModel, Generator, PoolingHead
+from fusedformer.models.fuse import fusable_as, module_of, refusal
+from fusedformer.models.heads import FusedGenerator, FusedPoolingHead, FusedTokenHead
+from fusedformer.models.interception import FusedCaller
 from fusedformer.models.layer import FusedLayer
+from fusedformer.models.leaves import FusedLeaf, FusedProjection
+from fusedformer.models.pipeline import FusedPipeline
 from fusedformer.models.sentence_encoder import FusedSentenceEncoder
 from fusedformer.models.stack import FusedStack
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
@@ -29,8 +26,9 @@ _SKIPPED = "padding is skipped, and left as zeros"
 _NEVER = "padding is never skipped"
 _NOT_YET = "not fused: call ff.fuse(model)"
 _SKIPS_FOR: dict[Any, str] = {
-    FusedPoolingHead: "padding is skipped: only the first token is read",
+    FusedPoolingHead: "padding is skipped: its head reads only some of the real tokens",
     FusedGenerator: "padding is skipped in generate, when that returns only tokens",
+    FusedPipeline: "padding is skipped in the pipeline, which discards it",
     FusedSentenceEncoder: "padding is skipped in encode, when that returns sentence embeddings",
 }
 
@@ -42,25 +40,24 @@ class Report(str):
         return str(self)
 
 
-def explain(model: nn.Module) -> Report:
-    """A printable report on `model` as it is now, with whatever hooks and adapters it has."""
-    modules: list[Any] = list(model.modules())
+def explain(model: Any) -> Report:
+    """A printable report on a module or a pipeline as it is now, with its hooks and adapters."""
+    root = module_of(model)
+    owners: list[Any] = [model, *root.modules()]
     skips: dict[Any, str] = {
-        cls.unseen_stack(module): status
-        for module in modules
+        cls.unseen_stack(owner): status
+        for owner in owners
         for cls, status in _SKIPS_FOR.items()
-        if isinstance(module, cls)
+        if isinstance(owner, cls)
     }
-    heads = {projection for module in modules for projection in projections(module)}
     statuses = []
-    for name, module in model.named_modules():
-        status = _projection(module) if module in heads else _status(module, skips.get(module))
-        if status is not None:
+    for name, module in root.named_modules():
+        if (status := _status(module, skips.get(module))) is not None:
             statuses.append((name or "the model", status))
-    lines = [f"{type(model).__name__}: {_backend(model)}", *_grouped(statuses)]
+    lines = [f"{type(model).__name__}: {_backend(root)}", *_grouped(statuses)]
     if not statuses:
-        lines.append(f"  nothing to fuse: no {SUPPORTED} or torch.nn Transformer modules")
-    return Report("\n".join([*lines, *_coverage(model)]))
+        lines.append("  nothing is fused")
+    return Report("\n".join([*lines, *_coverage(root)]))
 
 
 def _grouped(statuses: Iterable[tuple[str, str]]) -> Iterator[str]:
@@ -73,14 +70,12 @@ def _grouped(statuses: Iterable[tuple[str, str]]) -> Iterator[str]:
 
 
 def _coverage(model: nn.Module) -> Iterator[str]:
-    found = list(products(model))
-    total, ours = sum(x.weights for x in found), sum(x.weights for x in found if x.reason is None)
-    if total:
-        # Rounded down, so that 100% means all.
-        yield f"{1000 * ours // total / 10:g}% of the weights in products run on fused kernels."
-    if 0 < ours < total:
+    if (share := share_fused(model)) is None:
+        return
+    yield f"{share:g}% of the weights in products run on fused kernels."
+    if share < 100:
         yield "The rest run on torch:"
-        yield from _grouped((x.name, x.reason) for x in found if x.reason is not None)
+        yield from _grouped((x.name, x.reason) for x in products(model) if x.reason is not None)
 
 
 def _backend(model: nn.Module) -> str:
@@ -91,18 +86,17 @@ def _backend(model: nn.Module) -> str:
     return "; ".join(sorted(described)) or "no weights"
 
 
-def _projection(module: nn.Module) -> str:
-    if isinstance(module, FusedProjection):
-        return _status(module, None) or ""
-    return _NOT_YET if type(module) is nn.Linear else "not fused, because it is not an nn.Linear"
-
-
 def _status(module: Any, skip: str | None) -> str | None:
     if isinstance(module, FusedStack):
         status = _padding(module, skip)
         if isinstance(module, FusedEncoder) and module.cuda_graphs:
             return f"{status}; CUDA graphs are on, and {len(module.graphs())} are recorded"
         return status
+    if isinstance(module, FusedCaller):
+        return "its calls of attention, norms and products are fused, on a CPU and for large inputs"
+    if isinstance(module, FusedLeaf) and not isinstance(module, FusedProjection):
+        replaced = module.replaced_code()
+        return f"left to its own code, because {replaced}" if replaced else "fused"
     if (leaves := leaves_in(module)) is not None:
         if isinstance(leaves, str):
             library = (
@@ -127,7 +121,9 @@ def _status(module: Any, skip: str | None) -> str | None:
             _NOT_YET if type(module) in DROP_INS else "not fused, because its class is a subclass"
         )
     match = fusable_as(module)
-    if match is not None and not isinstance(match.description, (PoolingHead, Generator)):
+    if match is not None and not isinstance(
+        match.description, (PoolingHead, Generator, DisentangledModel)
+    ):
         reason = refusal(module, match)
         return f"not fused, because {reason}" if reason else _NOT_YET
     return None

@@ -5,59 +5,59 @@ import sys
 import warnings
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 from torch.torch_version import TorchVersion
 
 from fusedformer import backends
+from fusedformer.layers.drop_in import DropIn
 from fusedformer.layers.inspection import output_collector
 from fusedformer.layers.memo import forget
 from fusedformer.layers.provenance import is_own_method
 from fusedformer.models.base_model import FusedBaseModel
+from fusedformer.models.coverage import parts_of_fused_layers
+from fusedformer.models.disentangled import FusedDisentangledEncoder, FusedDisentangledModel
 from fusedformer.models.encoder import FusedEncoder
-from fusedformer.models.families import BY_MODULE, KNOWN_PARAMETERS, OLDEST_TRANSFORMERS, SUPPORTED
+from fusedformer.models.families import BY_MODULE, KNOWN_PARAMETERS, OLDEST_TRANSFORMERS, schema
 from fusedformer.models.families.paths import find, first_missing
-from fusedformer.models.families.schema import (
-    Encoder,
-    Family,
-    Generator,
-    Layer,
-    PoolingHead,
-    Stack,
-    TokenHead,
-)
-from fusedformer.models.fused_module import FusedModule
-from fusedformer.models.heads import (
-    FusedGenerator,
-    FusedPoolingHead,
-    FusedProjection,
-    FusedTokenHead,
-)
+from fusedformer.models.families.schema import Encoder, Family, Layer, TokenHead
+from fusedformer.models.fused_module import Fused, FusedAlone, FusedModule, unfused_class
+from fusedformer.models.heads import FusedGenerator, FusedPoolingHead, FusedTokenHead
+from fusedformer.models.interception import FusedCaller, calls_replaced_function
 from fusedformer.models.layer import FusedLayer
+from fusedformer.models.leaves import leaf_mixin
+from fusedformer.models.pipeline import FusedPipeline, discards_padding, is_pipeline
+from fusedformer.models.rotary_stack import FusedRotaryStack
 from fusedformer.models.sentence_encoder import FusedSentenceEncoder, library_name
 from fusedformer.models.stack import FusedStack
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
 from fusedformer.ops.arguments import invalid
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 
 # On a stock torch.nn module that `fuse` converted, as opposed to one built from ff.nn.
 _CONVERTED = "_fusedformer_converted"
 
 _MIXINS: dict[type, type[FusedModule]] = {
-    Layer: FusedLayer,
-    Stack: FusedStack,
-    Encoder: FusedEncoder,
-    TokenHead: FusedTokenHead,
-    PoolingHead: FusedPoolingHead,
-    Generator: FusedGenerator,
+    schema.Layer: FusedLayer,
+    schema.Stack: FusedStack,
+    schema.RotaryStack: FusedRotaryStack,
+    schema.Encoder: FusedEncoder,
+    schema.DisentangledEncoder: FusedDisentangledEncoder,
+    schema.DisentangledModel: FusedDisentangledModel,
+    schema.TokenHead: FusedTokenHead,
+    schema.PoolingHead: FusedPoolingHead,
+    schema.Generator: FusedGenerator,
 }
 
 
 def fuse(
     model: Model, *, skip_padding: bool | None = None, cuda_graphs: bool | None = None
 ) -> Model:
-    """Runs `model`'s Transformer layers on the fused kernels. Changes it in place and returns it.
+    """Runs a module, or a transformers pipeline, on the fused kernels. Changes it in place and
+    returns it.
 
+    A known family is fused layer by layer. In anything else the products, attention and norms are.
     Parameters, their names and the `state_dict` stay as they are. By default, padding is skipped
     only where the caller cannot tell. `skip_padding=True` skips it everywhere and leaves zeros in
     the hidden states there; `False` never skips it. `cuda_graphs=True` replays a BERT-like
@@ -68,52 +68,74 @@ def fuse(
             raise invalid("fuse", name, "be True, False or None", value)
     if cuda_graphs is None:
         cuda_graphs = backends.PASSED_ON_A_GPU["cuda_graphs"]
-    _check_type(model)
-    if (too_old := _outdated_transformers()) and any(map(_known_bases, model.modules())):
-        warnings.warn(f"fuse leaves Hugging Face models as they are: {too_old}.", stacklevel=2)
-    else:
-        too_old = None
-    for module in model.modules():
+    modules = list(module_of(model).modules())
+    if (too_old := _outdated_transformers()) and any(map(_known_bases, modules)):
+        warnings.warn(f"fuse leaves Hugging Face layers as they are: {too_old}.", stacklevel=2)
+    for module in modules:
         _drop_idle_forward(module)
         forget(module)
-    for module in model.modules():
-        if type(module) in DROP_INS:
-            module.__class__ = DROP_INS[type(module)]
-            setattr(module, _CONVERTED, True)
-        elif isinstance(module, FusedModule):
-            pass
-        elif (match := fusable_as(module)) is not None and refusal(module, match) is None:
-            _MIXINS[type(match.description)].apply_to(module)
-        for projection in projections(module):
-            if type(projection) is nn.Linear and "forward" not in vars(projection) and not too_old:
-                FusedProjection.apply_to(projection)
+    for module in modules:
+        _fuse_by_description(module)
         if isinstance(module, (FusedStack, TransformerEncoder)):
             module.skip_padding = skip_padding
         if isinstance(module, FusedEncoder):
             module.cuda_graphs = cuda_graphs
-    for module in model.modules():
-        if isinstance(module, FusedModule):
-            continue
-        if _surrounds_fused_encoder(module):
-            FusedBaseModel.apply_to(module)
-        if library_name(type(module)) == "SentenceTransformer" and any(
-            isinstance(part, FusedStack) for part in module.modules()
+    covered = parts_of_fused_layers(modules)
+    for module in modules:
+        if (
+            not isinstance(module, (FusedModule, DropIn))
+            and module not in covered
+            and (mixin := _other_mixin(module))
         ):
-            FusedSentenceEncoder.apply_to(module)
-    if not too_old and not any(
-        isinstance(x, (FusedModule, *DROP_INS.values())) for x in model.modules()
-    ):
+            mixin.apply_to(module)
+    if is_pipeline(model) and not isinstance(model, Fused) and discards_padding(model):
+        FusedPipeline.apply_to(model)
+    if not any(isinstance(x, (FusedModule, DropIn)) for x in modules):
         warnings.warn(
-            f"fuse found nothing to fuse in {type(model).__name__}. It supports {SUPPORTED} and "
-            "torch.nn's Transformer modules; ff.explain(model) tells more.",
+            f"fuse found nothing to fuse in {type(model).__name__}: it has no linear layer, norm "
+            "or attention that the kernels know. ff.explain(model) tells more.",
             stacklevel=2,
         )
     return model
 
 
-def _check_type(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
+def module_of(model: Any) -> nn.Module:
+    module = model.model if is_pipeline(model) else model
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            "model must be a torch.nn.Module or a transformers pipeline of one, "
+            f"but is a {type(module).__name__}"
+        )
+    return module
+
+
+def _fuse_by_description(module: nn.Module) -> None:
+    if type(module) in DROP_INS:
+        module.__class__ = DROP_INS[type(module)]
+        setattr(module, _CONVERTED, True)
+    elif not isinstance(module, FusedModule):
+        match = fusable_as(module)
+        if match is not None and refusal(module, match) is None:
+            _MIXINS[type(match.description)].apply_to(module)
+
+
+def _other_mixin(module: nn.Module) -> type[FusedModule] | None:
+    if _surrounds_fused_encoder(module):
+        return FusedBaseModel
+    if library_name(type(module)) == "SentenceTransformer":
+        has_stack = any(isinstance(part, FusedStack) for part in module.modules())
+        return FusedSentenceEncoder if has_stack else None
+    return mixin_for_one(module)
+
+
+def mixin_for_one(module: nn.Module) -> type[FusedAlone] | None:
+    """For a module that no family describes."""
+    if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
+        return None
+    has_fused_layer = any(isinstance(x, (FusedLayer, DropIn)) for x in module.modules())
+    return leaf_mixin(module) or (
+        FusedCaller if not has_fused_layer and calls_replaced_function(module) else None
+    )
 
 
 def _drop_idle_forward(module: nn.Module) -> None:
@@ -138,9 +160,8 @@ def _surrounds_fused_encoder(module: nn.Module) -> bool:
 
 def unfuse(model: Model) -> Model:
     """Undoes `fuse`, in place, and returns the model."""
-    _check_type(model)
     stock = {ours: theirs for theirs, ours in DROP_INS.items()}
-    for module in model.modules():
+    for module in module_of(model).modules():
         cls, state = type(module), vars(module)
         _drop_idle_forward(module)
         forget(module)
@@ -149,10 +170,12 @@ def unfuse(model: Model) -> Model:
         if isinstance(module, FusedEncoder):
             state.pop("cuda_graphs", None)
         # A class derived from ours since, as FSDP does, cannot be taken off again.
-        if isinstance(module, FusedModule) and "original" in vars(cls):
-            module.__class__ = module.original
+        if isinstance(module, FusedModule):
+            module.__class__ = unfused_class(cls)
         elif cls in stock and state.pop(_CONVERTED, False):
             module.__class__ = stock[cls]
+    if isinstance(model, FusedPipeline):
+        model.__class__ = unfused_class(type(model))
     return model
 
 
@@ -172,12 +195,6 @@ def fusable_as(module: nn.Module) -> Match | None:
         if name in family.classes:
             return Match(family, family.classes[name])
     return None
-
-
-def projections(module: nn.Module) -> list[nn.Module]:
-    """The module's children that are worth fusing by themselves."""
-    names = {n for family, cls in _known_bases(module) for n in family.projections.get(cls, ())}
-    return [child for name, child in module.named_children() if name in names]
 
 
 def refusal(module: nn.Module, match: Match) -> str | None:
@@ -208,7 +225,11 @@ def refusal(module: nn.Module, match: Match) -> str | None:
     bypassed = [find(module, path) for part in parts for path in getattr(part, "bypassed", ())]
     for owner in (module, *bypassed):
         if type(owner).__module__ == family.module:
-            unknown = inspect.signature(type(owner).forward).parameters.keys() - KNOWN_PARAMETERS
+            unknown = (
+                inspect.signature(type(owner).forward).parameters.keys()
+                - KNOWN_PARAMETERS
+                - set(family.parameters)
+            )
             if unknown:
                 return f"{type(owner).__name__}.forward has the unknown parameter {min(unknown)!r}"
     return None

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from fusedformer.layers.drop_in import twin_of
 from fusedformer.layers.provenance import foreign_code_behind
 from fusedformer.models.families import BY_MODULE
 from fusedformer.models.families.schema import Family
@@ -21,19 +22,21 @@ from fusedformer.ops.tracing import constant_when_compiling
 Call = dict[str, Any]
 
 
-class FusedModule(nn.Module):
-    """The base of the classes that are mixed in front of a model's own."""
+class Fused:
+    """The base of the classes that are mixed in front of a module's or a pipeline's own."""
 
     _mixin: ClassVar[type]
-    original: ClassVar[type]
+    original: ClassVar[Any]
     # Where the original class belongs to a family.
     family: ClassVar[Family]
     _description: Any
     # The original's methods that the mixin replaces or wraps.
     _methods: ClassVar[tuple[str, ...]] = ("forward",)
+    # The mixed class compares equal to the original, for tools that look a module's class up.
+    _equals_original: ClassVar[bool] = False
 
     @classmethod
-    def apply_to(cls, module: nn.Module) -> None:
+    def apply_to(cls, module: Any) -> None:
         module.__class__ = _mixed(cls, type(module))
 
     def replaced_code(self, entries: tuple[str, ...] = ("forward",)) -> str | None:
@@ -54,7 +57,22 @@ class FusedModule(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The mixed class has no importable name, so it is pickled as its ingredients.
-        return _blank, (self._mixin, self.original), self.__getstate__()
+        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+        return _blank, (self._mixin, self.original), state
+
+
+class FusedModule(Fused, nn.Module):
+    pass
+
+
+class FusedAlone(FusedModule):
+    """A module outside the families, which tools must go on taking for what it was."""
+
+    _equals_original = True
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript cannot call the kernels, so it gets the original, with the same weights."""
+        return twin_of(self, self.original)
 
 
 @constant_when_compiling
@@ -86,10 +104,12 @@ def _mixed_for(mixin: Any, original: Any, methods: tuple[tuple[str, Any], ...]) 
     if (family := BY_MODULE.get(original.__module__)) is not None:
         attributes |= {"family": family, "_description": family.classes.get(original.__name__)}
     metaclass: Any = type(original)
-    return _picklable(metaclass)(original.__name__, (mixin, original), attributes)
+    return _picklable(metaclass, mixin._equals_original)(
+        original.__name__, (mixin, original), attributes
+    )
 
 
-def _entry_point(mixin: type, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+def _entry_point(mixin: Any, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     """The mixin's method with the original's signature, by which Trainer and `generate` choose
     their arguments."""
     fused = getattr(mixin, name)
@@ -101,21 +121,37 @@ def _entry_point(mixin: type, name: str, original: Callable[..., Any]) -> Callab
 
     vars(call)["__signature__"] = inspect.signature(original)
     call.__name__, call.__doc__ = name, original.__doc__
+    if mixin._equals_original:  # torch.fx reads a root's parameters from its code
+        vars(call)["__wrapped__"] = original
     return call
 
 
 @cache
-def _picklable(metaclass: type) -> type:
+def _picklable(metaclass: type, equals_original: bool) -> type:
     """A metaclass for mixed classes. Pickle would look them up by name, and find the original."""
-    derived = type(f"Fused{metaclass.__name__.title()}", (metaclass,), {})
+    methods = {"__eq__": _is_same_class, "__hash__": _class_hash} if equals_original else {}
+    derived = type(f"Fused{metaclass.__name__.title()}", (metaclass,), methods)
     copyreg.pickle(derived, _reduce_class)
     return derived
+
+
+def unfused_class(cls: Any) -> Any:
+    """A class that is derived from a mixed one, as FSDP's are, stands for itself."""
+    return cls.original if "_mixin" in vars(cls) else cls
+
+
+def _is_same_class(cls: type, other: Any) -> bool:
+    return isinstance(other, type) and unfused_class(cls) is unfused_class(other)
+
+
+def _class_hash(cls: type) -> int:
+    return type.__hash__(vars(cls).get("original", cls))
 
 
 def _reduce_class(cls: Any) -> Any:
     return (_mixed, (cls._mixin, cls.original)) if "original" in vars(cls) else cls.__qualname__
 
 
-def _blank(mixin: type[FusedModule], original: type, *_: str) -> Any:
+def _blank(mixin: type[Fused], original: type, *_: str) -> Any:
     """Some pickles also name the family, which the class implies."""
     return object.__new__(_mixed(mixin, original))

@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedformer.layers import binding
-from fusedformer.layers.description import Dense
 from fusedformer.layers.inspection import global_observer, is_observed, is_stock
 from fusedformer.layers.memo import remembered
 from fusedformer.layers.provenance import foreign_code_behind, is_library_function
@@ -15,17 +15,9 @@ from fusedformer.models.families import schema
 from fusedformer.models.families.paths import find, why_unknown
 from fusedformer.models.fused_module import FusedModule
 from fusedformer.models.generation import returns_only_tokens
+from fusedformer.models.leaves import FusedProjection as FusedProjection  # as pickles name it
 from fusedformer.models.needed_tokens import NeededTokens, call_needing
 from fusedformer.models.stack import FusedStack
-
-
-class FusedProjection(FusedModule):
-    """An `nn.Linear` that a head's own forward calls."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if global_observer() or self.replaced_code():
-            return super().forward(input)
-        return STEPS.project(input, Dense(self))
 
 
 class FusedTokenHead(FusedModule):
@@ -55,14 +47,20 @@ class FusedPoolingHead(FusedModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         run = partial(super().forward, *args, **kwargs)
-        return call_needing(self.unseen_stack(), NeededTokens.FIRST, run)
+        stack = None if torch.compiler.is_compiling() else self.unseen_stack()
+        needed = (
+            None if stack is None else self._description.needs(self, self._by_name(args, kwargs))
+        )
+        return call_needing(stack, needed, run)
 
     def unseen_stack(self) -> FusedStack | None:
-        """The stack, if nothing between it and this head sees more than the first token."""
+        """The stack, if nothing between it and this head sees more than the head does."""
         paths = self._description
         if self.replaced_code() or why_unknown(self, paths.between, self.family.module):
             return None
         if paths.reader is not None and not self._reads_first(find(self, paths.reader)):
+            return None
+        if not all(binding.is_tokenwise(find(self, path)) for path in paths.neighbours):
             return None
         return unobserved(find(self, paths.stack))
 

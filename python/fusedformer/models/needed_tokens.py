@@ -20,6 +20,7 @@ from fusedformer.layers.provenance import is_library
 class NeededTokens(Enum):
     FIRST = auto()  # each sample's first position, even if it is padding
     FIRST_REAL = auto()  # each sample's first real token
+    LAST_REAL = auto()
     REAL = auto()  # the tokens that the mask shows
 
 
@@ -28,7 +29,9 @@ _current: ContextVar[tuple[nn.Module | None, NeededTokens | None]] = ContextVar(
 )
 
 
-def call_needing(stack: nn.Module | None, needed: NeededTokens, call: Callable[[], Any]) -> Any:
+def call_needing(
+    stack: nn.Module | None, needed: NeededTokens | None, call: Callable[[], Any]
+) -> Any:
     """`call()`, which reads only so much from `stack`."""
     if torch.compiler.is_compiling():
         return call()

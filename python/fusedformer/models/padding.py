@@ -17,7 +17,7 @@ _already_read: ContextVar[tuple[Tensor | None, Flags | None]] = ContextVar(
 
 def input_of(call: Call) -> Any:
     ids = call.get("input_ids")
-    return call.get("inputs_embeds") if ids is None else ids
+    return call.get("inputs_embeds", call.get("hidden_states")) if ids is None else ids
 
 
 def token_mask(call: Call) -> Tensor | None:

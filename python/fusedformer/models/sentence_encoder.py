@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from fusedformer.layers.inspection import global_observer, is_observed
-from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families import BY_MODULE
 from fusedformer.models.families.paths import find
 from fusedformer.models.fused_module import FusedModule
@@ -51,6 +50,8 @@ class FusedSentenceEncoder(FusedModule):
             pooling: Any = list(self.children())[1]
             if _modes(pooling) == {"cls"} and pooling.include_prompt:
                 needed = NeededTokens.FIRST_REAL
+            elif _modes(pooling) == {"lasttoken"}:
+                needed = NeededTokens.LAST_REAL
         return call_needing(stack, needed, partial(method, *args, **kwargs))
 
     def unseen_stack(self) -> FusedStack | None:
@@ -81,7 +82,9 @@ class FusedSentenceEncoder(FusedModule):
         stack = unobserved(find(model, path))
         # If the prompt is all of a text, this reads the first position even where it is padding.
         reads_first = "cls" in _modes(steps[1]) and not steps[1].include_prompt
-        return None if reads_first and not isinstance(stack, FusedEncoder) else stack
+        return (
+            None if stack is None or (reads_first and not stack._description.keeps_first) else stack
+        )
 
 
 def _modes(pooling: Any) -> set[str]:

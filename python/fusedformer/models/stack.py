@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from fusedformer import backends
 from fusedformer.layers.binding import is_tokenwise
 from fusedformer.layers.chain import Chain
-from fusedformer.layers.inspection import can_be_skipped, global_observer, is_observed
+from fusedformer.layers.context import Pool
+from fusedformer.layers.inspection import can_be_skipped, global_observer, is_observed, is_stock
 from fusedformer.layers.memo import remembered
 from fusedformer.layers.packing import Flags, Packing
 from fusedformer.layers.provenance import foreign_code
 from fusedformer.models.attention import call_obstacle, requests
 from fusedformer.models.bound_layer import BoundLayer, Traits
 from fusedformer.models.families import schema
-from fusedformer.models.families.paths import find
+from fusedformer.models.families.paths import find, first_present, why_unknown
 from fusedformer.models.fused_module import Call, FusedModule
 from fusedformer.models.layer import NO_PLAN, FusedLayer, Plan
 from fusedformer.models.needed_tokens import NeededTokens, tokens_needed_from
@@ -42,7 +43,8 @@ class BoundStack(NamedTuple):
 
 
 def _bind(stack: Any, has_memory: bool) -> BoundStack:
-    layers = list(find(stack, stack._description.layers))
+    paths: schema.Stack = stack._description
+    layers = paths.layers(stack) if callable(paths.layers) else list(find(stack, paths.layers))
     decodes = any(vars(x).get("is_causal") for layer in layers[:1] for x in layer.modules())
     found = BoundStack(layers, all(map(_takes_plan, layers)), decodes, stack.replaced_code())
     call = {"encoder_hidden_states": True} if has_memory else {}
@@ -56,16 +58,16 @@ def _bind(stack: Any, has_memory: bool) -> BoundStack:
             return found._replace(
                 obstacle=f"layer {index} has a hook, a patch or an unknown module"
             )
-    for path in stack._description.neighbours:
-        if not is_tokenwise(find(stack, path)):
-            return found._replace(obstacle=f"{path} has a hook or is unknown")
+    if obstacle := _obstacle_around(stack):
+        return found._replace(obstacle=obstacle)
     if found.obstacle or not layers:
         return found._replace(obstacle=found.obstacle or "there are no layers")
-    drops_layers = stack.training and vars(stack).get("layerdrop", 0) > 0
+    layerdrop = vars(stack).get("layerdrop", getattr(vars(stack).get("config"), "layerdrop", 0))
+    drops_layers = stack.training and layerdrop > 0
     # A layer knows that it is the first or the last only if it runs once.
     has_fixed_order = layers.count(layers[0]) == layers.count(layers[-1]) == 1 and not drops_layers
     found = found._replace(first=bound[0], has_fixed_order=has_fixed_order)
-    is_looped_by_us = isinstance(stack._description, schema.Encoder)
+    is_looped_by_us = isinstance(paths, schema.Encoder)
     # In training a layer's call may be checkpointed.
     if (has_fixed_order or is_looped_by_us) and all(
         not x.training and can_be_skipped(x) for x in layers
@@ -73,6 +75,22 @@ def _bind(stack: Any, has_memory: bool) -> BoundStack:
         chain = Chain([one.chain.layers[0] for one in bound])
         return found._replace(has_fixed_order=True, whole=bound[0]._replace(chain=chain))
     return found
+
+
+def _obstacle_around(stack: Any) -> str | None:
+    """Why a module beside the layers, or one that calls them, could see what is skipped."""
+    paths, source = stack._description, stack.family.module
+    for path in paths.neighbours:
+        if not is_tokenwise(find(stack, path)):
+            return f"{path} has a hook or is unknown"
+    if extra := first_present(stack, paths.unless):
+        return f"it has {extra}"
+    for name, module in stack.named_modules():
+        is_between = name and not isinstance(module, (nn.ModuleList, FusedLayer))
+        if is_between and any(isinstance(x, FusedLayer) for x in module.modules()):  # noqa: SIM102
+            if not is_stock(module, source, [type(module).__name__]):
+                return f"{name} has a hook or is unknown"
+    return why_unknown(stack, paths.readers, source)
 
 
 def _are_alike(one: Traits, other: Traits) -> bool:
@@ -87,14 +105,31 @@ def _takes_plan(layer: nn.Module) -> bool:
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
+def has_attention_kernel(device: torch.device) -> bool:
+    """For packed sequences and windows, which torch's operator would need a mask for."""
+    return backends.candidates("varlen_attention", device, torch.float16)[:1] != (backends.TORCH,)
+
+
+def _pool_for(
+    needed: NeededTokens, plan: Plan, real: Flags | None, has_no_mask: bool
+) -> Pool | None:
+    def is_real(position: int) -> bool:
+        return has_no_mask or (real is not None and bool(real[:, position].all()))
+
+    if needed is NeededTokens.FIRST or (needed is NeededTokens.FIRST_REAL and is_real(0)):
+        return Pool.FIRST
+    if needed is not NeededTokens.LAST_REAL:
+        return None
+    is_packed = plan.packs_attention and plan.packing is not None and plan.packing.keys is None
+    return Pool.LAST if is_packed or is_real(-1) else None
+
+
 class FusedStack(FusedModule):
     """A stack that embeds its own input, and hands its layers a plan."""
 
     config: Any
     _description: schema.Stack
     skip_padding: bool | None = None
-    # A head may read the first position even where it is padding.
-    _keeps_first = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.replaced_code():
@@ -120,7 +155,7 @@ class FusedStack(FusedModule):
         is_unseen, active = self.obstacle(call, stack) is None, tracing.active()
         plan = NO_PLAN
         if is_unseen and stack.has_fixed_order and not torch.compiler.is_compiling():
-            plan = Plan(ends=(stack.layers[0], stack.layers[-1]), whole=stack.whole)
+            plan = Plan(ends=(stack.layers[0], stack.layers[-1]), whole=stack.whole, calls=[])
         # Layers must know these also when a checkpoint is recomputed, outside the caller's mode.
         # GPT-2 does not even tell them that their attention weights are wanted.
         is_watched = self.training and active is not None and active.observer is not None
@@ -131,47 +166,72 @@ class FusedStack(FusedModule):
 
         needed = tokens_needed_from(self) if is_unseen and self.skip_padding is not False else None
         x, mask = self._input_and_mask(call)
-        real = None
+        mask = mask if self._description.has_padding else None
+        real, has_no_mask = None, call.get("attention_mask") is None
         if mask is not None and (self.skip_padding or needed is not None):
             real = real_tokens(mask, x.shape[0])
-        elif call.get("attention_mask") is None and plan.ends and self._prefers_packing(x):
+        elif has_no_mask and plan.ends and self._prefers_packing(x):
             real = np.ones(x.shape[:2], bool)
-        starts_real = call.get("attention_mask") is None or (real is not None and real[:, 0].all())
-        if plan.ends and (
-            needed is NeededTokens.FIRST or (needed is NeededTokens.FIRST_REAL and starts_real)
-        ):
-            plan = plan._replace(pools=True)
         if real is not None:
-            plan = self._with_packing(plan, real, x.device, stack, is_unseen)
-        if (
-            mask is not None
-            and self.skip_padding
-            and not (self._keeps_first and plan.ends and plan.packing)
-        ):
+            keeps_last = self._keeps_last(stack) and needed is None
+            plan = self._with_packing(call, stack, plan, real, keeps_last, is_unseen)
+        if plan.ends and needed is not None:
+            plan = plan._replace(pools=_pool_for(needed, plan, real, has_no_mask))
+        if mask is not None and self.skip_padding and not self._ends_with_zeros(plan):
             plan = plan._replace(dropped=self._dropped(mask, x, stack))
         return plan
 
     def _with_packing(
-        self, plan: Plan, real: Flags, device: torch.device, stack: BoundStack, is_unseen: bool
+        self,
+        call: Call,
+        stack: BoundStack,
+        plan: Plan,
+        real: Flags,
+        keeps_last: bool,
+        is_unseen: bool,
     ) -> Plan:
-        if not (self._keeps_first or real.any(1).all()):
-            return plan  # a sample with no real token may attend to its padding
-        if stack.decodes and not self._keeps_first:
-            real = real.copy()
-            real[:, -1] = True  # it predicts the next token, and classifiers may pool it
-        packing = Packing(real, device, self._keeps_first)
-        has_kernel = backends.candidates("varlen_attention", device, torch.float16)[:1] != (
-            backends.TORCH,
+        if not self._can_pack(real):
+            return plan
+        device, adds_last = (
+            self._input_and_mask(call)[0].device,
+            keeps_last and not real[:, -1].all(),
         )
+        if adds_last:
+            real = real.copy()
+            real[:, -1] = True
+        packing = Packing(real, device, self._description.keeps_first)
         suits_bias = not self._has_bias(stack) or (is_unseen and packing.keeps_distances())
-        if has_kernel and suits_bias and not stack.decodes:
+        if (
+            has_attention_kernel(device)
+            and suits_bias
+            and not adds_last
+            and self._can_pack_attention(call, stack, plan, packing)
+        ):
             return plan._replace(packing=packing, packs_attention=True)
         return plan._replace(packing=packing) if real.mean() <= _MOST_REAL else plan
 
+    def _can_pack(self, real: Flags) -> bool:
+        """A sample with no real token may attend to its padding."""
+        return bool(real.any(1).all())
+
+    def _can_pack_attention(
+        self, call: Call, stack: BoundStack, plan: Plan, packing: Packing
+    ) -> bool:
+        return not stack.decodes
+
+    def _keeps_last(self, stack: BoundStack) -> bool:
+        """A decoder's last position predicts the next token, and classifiers may pool it."""
+        paths = self._description
+        return paths.keeps_last or (stack.decodes and not paths.keeps_first)
+
+    def _ends_with_zeros(self, plan: Plan) -> bool:
+        """Whether what it returns has zeros for padding without being told to."""
+        return False
+
     def _dropped(self, mask: Tensor, x: Tensor, stack: BoundStack) -> Tensor:
         kept = visible_tokens(mask).to(x.device).expand(x.shape[:2]).clone()
-        if self._keeps_first or stack.decodes:
-            kept[:, 0 if self._keeps_first else -1] = True
+        if self._description.keeps_first or self._keeps_last(stack):
+            kept[:, 0 if self._description.keeps_first else -1] = True
         return ~kept[..., None]
 
     def _input_and_mask(self, call: Call) -> tuple[Any, Tensor | None]:
@@ -193,7 +253,8 @@ class FusedStack(FusedModule):
     def _run(self, call: Call, stack: BoundStack, plan: Plan) -> Any:
         if plan.dropped is None or plan.pools:
             return self._run_own_loop(call, stack, plan)
-        out = self._run_own_loop(call | {"return_dict": True}, stack, plan)
+        is_model = hasattr(self, "base_model_prefix")  # and so may return a tuple
+        out = self._run_own_loop(call | {"return_dict": True} if is_model else call, stack, plan)
         # The embeddings and the last norm are the stack's own.
         out.last_hidden_state = out.last_hidden_state.masked_fill(plan.dropped, 0)
         if out.hidden_states is not None:
@@ -201,4 +262,4 @@ class FusedStack(FusedModule):
                 None if x is None else x.masked_fill(plan.dropped, 0) for x in out.hidden_states
             )
         wants_tuple = call.get("return_dict", getattr(self.config, "return_dict", True)) is False
-        return out.to_tuple() if wants_tuple else out
+        return out.to_tuple() if wants_tuple and is_model else out

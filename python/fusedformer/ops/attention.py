@@ -1,5 +1,6 @@
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -23,8 +24,10 @@ from fusedformer.ops.op import Op
 from fusedformer.ops.tracing import PLAIN_TENSORS, TRACED_TENSORS
 from fusedformer.reference import attention as reference
 from fusedformer.reference.gradients import Gradients, Tensors
+from fusedformer.reference.window import NO_WINDOW, Window, with_window
 
 SAMPLE_QUERIES, SAMPLE_KEYS = 19, 37
+_FARTHEST = 2**31 - 1
 
 
 def attention(
@@ -37,26 +40,43 @@ def attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    window_size: Window = NO_WINDOW,
 ) -> Tensor:
     """A drop-in for `F.scaled_dot_product_attention` that never stores the score matrix.
 
-    A float `attn_mask` gets a gradient. A query with every key masked gives zeros.
+    A float `attn_mask` gets a gradient. A query with every key masked gives zeros. With
+    `window_size=(left, right)`, a query sees so many keys to each side, or all of them for -1.
     """
+    window = checked_window("attention", window_size)
     if is_causal and attn_mask is not None:
         raise invalid("attention", "attn_mask", "be None when is_causal is set", attn_mask)
     if attn_mask is not None and type(attn_mask) is not Tensor:
         attn_mask, is_causal = without_causal_bias(attn_mask, query, False)
     if (special := _needs_sdpa(query, key, value, attn_mask)) is not None:
         backends.fall_back("attention", special)
+        if window != NO_WINDOW:
+            sizes = query.size(-2), key.size(-2), query
+            attn_mask = with_window(attn_mask, window, *sizes)
+            attn_mask = with_window(attn_mask, (-1, 0 if is_causal else -1), *sizes, shift=0)
+            is_causal = False
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     out = attend_in_any_layout(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, window
     )
     if out.is_contiguous() or _sdpa_follows_query(query, key, value, attn_mask, dropout_p):
         return out
     return out.contiguous()
+
+
+def checked_window(op: str, window: Any) -> Window:
+    if window is NO_WINDOW:
+        return NO_WINDOW
+    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+    if not (is_pair and all(isinstance(x, (Integral, torch.SymInt)) and x >= -1 for x in window)):
+        raise invalid(op, "window_size", "be two ints, each -1 or more", window)
+    return min(int(window[0]), _FARTHEST), min(int(window[1]), _FARTHEST)
 
 
 def _needs_sdpa(query: Any, key: Any, value: Any, mask: Any) -> str | None:
@@ -94,11 +114,15 @@ def attend_in_any_layout(
     is_causal: bool,
     scale: float | None = None,
     enable_gqa: bool = False,
+    window: Window = NO_WINDOW,
 ) -> Tensor:
     """`attention`, with the result laid out like the query, so that joining heads is free."""
     op = "attention"
-    if dropout_p == 0 and (kernels := direct_kernels(op, query, key, value, attn_mask)):
-        out = kernels.attention_direct(query, key, value, attn_mask, scale, is_causal)
+    is_plain = dropout_p == 0 and window == NO_WINDOW
+    if is_plain and (kernels := direct_kernels(op, query, key, value, attn_mask)):
+        out = kernels.attention_direct(
+            query, key, value, attn_mask, scale, is_causal, bool(enable_gqa)
+        )
         if out is not None:
             return out
     if torch._C._is_any_autocast_enabled():
@@ -127,7 +151,7 @@ def attend_in_any_layout(
         attn_mask = None if attn_mask is None else as_grid(attn_mask, outer)
     check_dropout(op, dropout_p)
     out = _attention.run(
-        query, key, value, attn_mask, None, None, None, 0, 0, scale, is_causal, dropout_p
+        query, key, value, attn_mask, None, None, None, 0, 0, scale, is_causal, dropout_p, *window
     )[0]
     return out if usual else out.reshape(*leading, q[-2], v[-1])
 
@@ -192,11 +216,15 @@ class Attention(Op):
     (tokens, heads, width) and `bias` its relative bias."""
 
     tensors = ("query", "key", "value", "bias?", "cu_seq_q?", "cu_seq_k?", "seed?")
-    options = "SymInt max_q, SymInt max_k, float? scale, bool is_causal, float dropout_p"
+    options = (
+        "SymInt max_q, SymInt max_k, float? scale, bool is_causal, float dropout_p, "
+        "int left, int right"
+    )
 
     def reference(self, *args: Any) -> Tensors:
-        query, key, value, mask, _, _, seed, _, _, scale, is_causal, dropout_p = args
+        query, key, value, mask, _, _, seed, _, _, scale, is_causal, dropout_p, left, right = args
         scale = scale_for(query, scale)
+        mask = with_window(mask, (left, right), query.shape[2], key.shape[2], query)
         return (reference.attention(query, key, value, mask, seed, scale, is_causal, dropout_p),)
 
     def on_torch(self, *args: Any) -> Tensors:
@@ -215,11 +243,11 @@ class Attention(Op):
         bias = samples.like(mask, 1, 1, queries if is_matrix else 1, SAMPLE_KEYS)
         p = samples.dropout(args[11])
         operands = *tensors, bias, None, None, samples.seed(p)
-        return samples.Sample(operands, (0, 0, None, args[10], p))
+        return samples.Sample(operands, (0, 0, None, args[10], p, *samples.window(args[12:])))
 
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         query, value = args[0], args[2]
-        max_q, max_k, scale, is_causal, dropout_p = args[7:]
+        max_q, max_k, scale, *rest = args[7:]
         *queries, width = query.shape
         if value.shape[-1] == width:
             out = torch.empty_like(query)  # in query's layout, so that joining heads is free
@@ -227,7 +255,7 @@ class Attention(Op):
             out = query.new_empty((*queries, value.shape[-1]))
         stats = query.new_empty((*queries, 2), dtype=torch.float32) if training else None
         kernels.attention_forward(
-            *args[:7], out, stats, max_q, max_k, scale_for(query, scale), is_causal, dropout_p
+            *args[:7], out, stats, max_q, max_k, scale_for(query, scale), *rest
         )
         return (out,) if stats is None else (out, stats)
 
@@ -241,7 +269,10 @@ class Attention(Op):
         # With dropout the choice may not depend on gradients: a checkpoint's first pass has none,
         # and its second must draw the same masks.
         may_train = is_bias and (args[11] > 0 or (mask.requires_grad and torch.is_grad_enabled()))
-        is_usual = torch_ops.sdpa_is_fast(query, key, value, mask) and not may_train
+        # SDPA would need a mask for a window, and would visit every tile.
+        is_usual = (
+            torch_ops.sdpa_is_fast(query, key, value, mask) and not may_train and max(args[12:]) < 0
+        )
         # SDPA has tensor cores in float32, and our kernels do not.
         if is_usual and query.dtype is torch.float32:
             return "attention", "float32"
@@ -260,13 +291,13 @@ class Attention(Op):
     def backward(
         self, kernels: Any, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
     ) -> Gradients:
-        max_q, max_k, scale, is_causal, dropout_p = options
+        max_q, max_k, scale, *rest = options
         found = [
             torch.empty_like(x) if need else None
             for x, need in zip(saved[:4], needs[:4], strict=True)
         ]
         kernels.attention_backward(
-            grads[0], saved, found, max_q, max_k, scale_for(saved[0], scale), is_causal, dropout_p
+            grads[0], saved, found, max_q, max_k, scale_for(saved[0], scale), *rest
         )
         return found
 

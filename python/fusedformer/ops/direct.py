@@ -22,7 +22,8 @@ _USUAL_CALLS: dict[str, tuple[list[Any], list[Any]]] = {
     "add_layer_norm": ([_ROW, _ROW, _ROW, _ROW, None], [1e-5, 0.0, False]),
     "add_rms_norm": ([_ROW, _ROW, _ROW, None, None], [1e-5, 0.0, False]),
     "linear": ([_ROW, (768, 768), _ROW], [1]),
-    "attention": ([_HEADS] * 3 + [None] * 4, [0, 0, None, False, 0.0]),
+    "attention": ([_HEADS] * 3 + [None] * 4, [0, 0, None, False, 0.0, -1, -1]),
+    "rotary": ([(1, 1, 768), (1, 1, 64), (1, 1, 64), (64,)], [1e-6]),
 }
 
 

@@ -26,8 +26,8 @@ def linear(
 ) -> Tensor:
     """`activation(x @ weight.T + bias)`, finished before the product leaves the cache.
 
-    `activation` is "gelu" (erf), "gelu_tanh", "relu", "silu", "tanh", "sigmoid" or None. `weight`
-    is read where it lies, also as a transposed view.
+    `activation` is "gelu" (erf), "gelu_tanh", "quick_gelu", "relu", "silu", "tanh", "sigmoid" or
+    None. `weight` is read where it lies, also as a transposed view.
     """
     code = activation_code("linear", activation)
     kernels = weight is not None and direct_kernels("linear", x, weight, bias)

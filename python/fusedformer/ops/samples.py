@@ -60,6 +60,11 @@ def dropout(given: float) -> float:
     return 0.25 if given > 0 else 0.0
 
 
+def window(given: Any) -> tuple[int, ...]:
+    """One that hides some of a sample's keys, on the sides where the caller's does."""
+    return tuple(-1 if reach < 0 else 7 for reach in given)
+
+
 def seed(dropout_p: float) -> Operand | None:
     return Operand((), torch.int64, values=(0x5EED5EED5EED,)) if dropout_p else None
 

@@ -28,6 +28,7 @@ TRACED_TENSORS = (FakeTensor, FunctionalTensor)
 
 # Modes are known by the Python module that defines them.
 _DEFAULT_DEVICE = "torch.utils._device"
+_OUR_OWN = "fusedformer.models.interception"
 _SELECTIVE_CHECKPOINTING = "torch.utils.checkpoint"
 _FLOP_COUNTER = "torch.utils.flop_counter"
 _GRAPH_BUILDERS = (
@@ -70,7 +71,7 @@ def _describe() -> Tracing | None:
     needs_plain_ops = observer = None
     for index in range(torch._C._len_torch_function_stack()):
         cls = type(torch._C._get_function_stack_at(index))
-        if cls.__module__ != _DEFAULT_DEVICE and cls.__module__ not in _GRAPH_BUILDERS:
+        if cls.__module__ not in (_DEFAULT_DEVICE, _OUR_OWN, *_GRAPH_BUILDERS):
             needs_plain_ops = observer = f"the function mode {cls.__name__}"
     for mode in () if is_dynamo_compiling() else _get_current_dispatch_mode_stack():
         records_ops, source = True, type(mode).__module__

@@ -12,6 +12,7 @@ from fusedformer.ops.attention import (
     SAMPLE_QUERIES,
     Attention,
     check_groups,
+    checked_window,
     operand_shapes,
     scale_for,
     with_equal_heads,
@@ -20,6 +21,7 @@ from fusedformer.ops.autocast import autocast_lower
 from fusedformer.ops.op import Op
 from fusedformer.reference import varlen_attention as reference
 from fusedformer.reference.gradients import Tensors
+from fusedformer.reference.window import NO_WINDOW, Window
 
 _OP = "varlen_attention"
 
@@ -37,6 +39,7 @@ def varlen_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    window_size: Window = NO_WINDOW,
     relative_bias: Tensor | None = None,
 ) -> Tensor:
     """`attention` on sequences packed end to end as (tokens, heads, width).
@@ -87,6 +90,7 @@ def varlen_attention(
         scale,
         is_causal,
         dropout_p,
+        *checked_window(_OP, window_size),
     )[0]
 
 
@@ -149,7 +153,9 @@ class _VarlenAttention(Attention):
         layout = samples.offsets(cu_seq_q, max_q), samples.offsets(cu_seq_k, SAMPLE_KEYS)
         p = samples.dropout(args[11])
         operands = *tensors, bias, *layout, samples.seed(p)
-        return samples.Sample(operands, (max_q, SAMPLE_KEYS, None, args[10], p))
+        return samples.Sample(
+            operands, (max_q, SAMPLE_KEYS, None, args[10], p, *samples.window(args[12:]))
+        )
 
     def forward(self, kernels: Any, training: bool, *args: Any) -> Tensors:
         if kernels is not cpu:

@@ -13,6 +13,10 @@ def _gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
+def _quick_gelu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(1.702 * x)
+
+
 # Kernels know an activation by its position here.
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: _identity,
@@ -22,6 +26,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
+    "quick_gelu": _quick_gelu,
 }
 NAMES = tuple(ACTIVATIONS)
 

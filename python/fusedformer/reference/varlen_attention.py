@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fusedformer.reference.attention import attention
 from fusedformer.reference.precision import widened
+from fusedformer.reference.window import packed_shift, with_window
 
 
 def positions(cu_seq: Tensor, longest: int, tokens: int) -> Tensor:
@@ -38,6 +39,8 @@ def varlen_attention(
     scale: float,
     is_causal: bool,
     dropout_p: float,
+    left: int,
+    right: int,
 ) -> Tensor:
     """Pads, attends and packs again, without reading a value back from the device."""
     tokens, heads = query.shape[:2]
@@ -51,7 +54,7 @@ def varlen_attention(
         padded(query, queries),
         padded(key, keys),
         padded(value, keys),
-        mask,
+        with_window(mask, (left, right), max_q, max_k, query, packed_shift(cu_seq_q, cu_seq_k)),
         seed,
         scale,
         is_causal,

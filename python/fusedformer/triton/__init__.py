@@ -4,6 +4,7 @@ from fusedformer.triton.activation import activation_backward, activation_forwar
 from fusedformer.triton.add_norm import add_norm_backward, add_norm_forward
 from fusedformer.triton.attention import attention_backward, attention_forward
 from fusedformer.triton.linear import feed_forward, hidden_backward, linear, products_backward, qkv
+from fusedformer.triton.rotary import rotary
 from fusedformer.triton.softmax import softmax_backward, softmax_forward
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "linear",
     "products_backward",
     "qkv",
+    "rotary",
     "softmax_backward",
     "softmax_forward",
 ]

@@ -110,6 +110,9 @@ def _activate(x: Tile, ACTIVATION: tl.constexpr) -> tuple[Tile, Tile]:
     elif ACTIVATION == "silu":
         s, s_slope = _sigmoid(x)
         value, slope = x * s, s + x * s_slope
+    elif ACTIVATION == "quick_gelu":
+        s, s_slope = _sigmoid(1.702 * x)
+        value, slope = x * s, s + 1.702 * (x * s_slope)
     elif ACTIVATION == "tanh":
         # Near zero 2 sigmoid(2x) - 1 cancels, and Lambert's continued fraction is exact to float32.
         s, s_slope = _sigmoid(2 * x)

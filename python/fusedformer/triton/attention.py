@@ -32,7 +32,8 @@ class _Call:
         self, inputs: tuple[Any, ...], options: tuple[Any, ...], bias_needs_gradient: bool = False
     ) -> None:
         query, key, value, bias, cu_seq_q, cu_seq_k, seed = inputs
-        max_q, max_k, scale, self.causal, dropout_p = options
+        max_q, max_k, scale, self.causal, dropout_p, *window = options
+        self.window = [reach if reach < 1 << 30 else -1 for reach in window]
         self.query, self.packed = query, cu_seq_q is not None
         self.heads, self.width, self.value_width = query.shape[1], query.shape[-1], value.shape[-1]
         self.group = self.heads // key.shape[1] if self.heads else 1
@@ -113,6 +114,9 @@ class _Call:
             self.value_width,
             self.padded_value_width,
             self.causal,
+            max(self.window) >= 0,
+            self.window[0],
+            self.window[1],
             self.bias_kind,
             dot_precision(self.query.dtype),
             1.0 if self.exact else 1 + 2**-16,

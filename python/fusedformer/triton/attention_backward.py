@@ -195,7 +195,7 @@ def keys_kernel(
             cu_seq_q, cu_seq_k, sizes, first_head // C.heads, first_head % C.heads + member, C
         )
         begin, whole, end = query_range(bias, place, first_key, C)
-        for edge in tl.static_range(2 if C.causal else 1):
+        for edge in tl.static_range(2 if C.causal or C.windowed else 1):
             for first_query in range(begin if edge else whole, whole if edge else end, C.rows):
                 queries = first_query + tl.arange(0, C.rows)
                 q = read(per_query(query, place, queries, False, C))

@@ -26,6 +26,10 @@ class Config(NamedTuple):
     value_width: int
     padded_value_width: int
     causal: bool
+    windowed: bool
+    # The window's reach, or -1. A model has one window, so it is worth a compilation.
+    left: int
+    right: int
     # "keys": the same for every query. "matrix": rows that start on 16 elements and are padded to
     # them. "relative": a table, read at key - query.
     bias: str | None
@@ -184,16 +188,30 @@ def _is_hidden(
 
 
 @triton.jit
+def _band(place: Place, C: tl.constexpr) -> tuple[Int, Int]:
+    """A window shows the keys for which key - query is from the first result to the second."""
+    shift = place.key_count - place.query_count
+    lowest = -place.query_count if C.left < 0 else shift - C.left
+    highest = place.key_count if C.right < 0 else shift + C.right
+    return lowest, highest
+
+
+@triton.jit
 def key_range(
     bias: Pointer, place: Place, first_query: Int, begin: Int, end: Int, C: tl.constexpr
 ) -> tuple[Int, Int, Int]:
     """The keys, of [begin, end), that a tile of queries can see, without hidden tiles at either
-    end. The middle result is where tiles start to need the causal mask or the bounds."""
+    end. The middle result is where tiles start to need a mask of their own or the bounds."""
     whole = place.key_count // C.cols * C.cols
     end = tl.minimum(end, tl.where(first_query < place.query_count, place.key_count, 0))
     if C.causal:
         end = tl.minimum(end, first_query + C.rows)
         whole = tl.minimum(whole, first_query // C.cols * C.cols)
+    if C.windowed:
+        lowest, highest = _band(place, C)
+        begin = tl.maximum(begin, tl.maximum(first_query + lowest, 0) // C.cols * C.cols)
+        end = tl.minimum(end, tl.maximum(first_query + C.rows + highest, 0))
+        whole = whole * 0
     if C.bias == "keys" or C.bias == "matrix":
         while (begin < end) & _is_hidden(bias, place, first_query, begin, C):
             begin += C.cols
@@ -210,6 +228,10 @@ def query_range(
     begin, end = first_key * 0, tl.where(first_key < place.key_count, place.query_count, 0)
     if C.causal:
         begin = first_key // C.rows * C.rows
+    if C.windowed:
+        lowest, highest = _band(place, C)
+        begin = tl.maximum(begin, tl.maximum(first_key - highest, 0) // C.rows * C.rows)
+        end = tl.minimum(end, tl.maximum(first_key + C.cols - lowest, 0))
     if C.bias == "keys":
         end = tl.where(_is_hidden(bias, place, begin, first_key, C), 0, end)
     elif C.bias == "matrix":
@@ -220,7 +242,9 @@ def query_range(
         ):
             end = (end - 1) // C.rows * C.rows
     whole = begin
-    if C.causal:
+    if C.windowed:
+        whole = tl.maximum(begin, tl.cdiv(end, C.rows) * C.rows)
+    elif C.causal:
         whole = tl.maximum(begin, tl.cdiv(tl.minimum(first_key + C.cols, end), C.rows) * C.rows)
     return begin, whole, end
 
@@ -248,7 +272,7 @@ def scores_from(
     EDGE: tl.constexpr,
     C: tl.constexpr,
 ) -> Tile:
-    """In the units of `power`. Only an EDGE tile can cross the diagonal or the last key."""
+    """In the units of `power`. Only an EDGE tile can cross a mask's edge or the last key."""
     if C.bias is None:
         scores = products * (scale * 1.4426950408889634)
     else:
@@ -257,6 +281,9 @@ def scores_from(
         visible = keys < place.key_count
         if C.causal:
             visible = visible & (keys <= queries)
+        if C.windowed:
+            lowest, highest = _band(place, C)
+            visible = visible & (keys >= queries + lowest) & (keys <= queries + highest)
         scores = tl.where(visible, scores, -float("inf"))
     return scores
 

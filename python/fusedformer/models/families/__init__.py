@@ -1,14 +1,27 @@
-from fusedformer.models.families.bart import BART, WHISPER
-from fusedformer.models.families.bert import BERT, ELECTRA, ROBERTA, XLM_ROBERTA
+from fusedformer.models.families.albert import ALBERT
+from fusedformer.models.families.bart import BART, M2M100, MARIAN, MBART, TROCR, WHISPER
+from fusedformer.models.families.bert import BERT, CAMEMBERT, ELECTRA, ROBERTA, XLM_ROBERTA
+from fusedformer.models.families.clip import CLIP, SIGLIP
+from fusedformer.models.families.deberta import DEBERTA
+from fusedformer.models.families.dinov2 import DINOV2
 from fusedformer.models.families.distilbert import DISTILBERT
 from fusedformer.models.families.gpt2 import GPT2
+from fusedformer.models.families.llama import GEMMA3, LLAMA, MISTRAL, QWEN2, QWEN3
+from fusedformer.models.families.modernbert import MODERNBERT
 from fusedformer.models.families.mpnet import MPNET
-from fusedformer.models.families.t5 import T5
+from fusedformer.models.families.nomic_bert import GTE, NOMIC_BERT
+from fusedformer.models.families.t5 import MT5, T5
 from fusedformer.models.families.vit import VIT
+from fusedformer.models.families.wav2vec2 import WAV2VEC2
 
-FAMILIES = (BERT, ROBERTA, XLM_ROBERTA, DISTILBERT, MPNET, ELECTRA, VIT, GPT2, BART, T5, WHISPER)
+FAMILIES = (
+    *(BERT, ROBERTA, XLM_ROBERTA, CAMEMBERT, DISTILBERT, MPNET, ELECTRA, ALBERT, DEBERTA),
+    *(MODERNBERT, NOMIC_BERT, GTE),
+    *(GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, GEMMA3),
+    *(BART, MARIAN, MBART, M2M100, T5, MT5, TROCR),
+    *(VIT, CLIP, SIGLIP, DINOV2, WHISPER, WAV2VEC2),
+)
 BY_MODULE = {family.module: family for family in FAMILIES}
-SUPPORTED = f"Hugging Face {', '.join(family.name for family in FAMILIES)}"
 OLDEST_TRANSFORMERS = "5.17"
 
 # Every parameter of the forwards that are replaced. One more means unfamiliar code.

@@ -1,8 +1,9 @@
-"""BART, and Whisper, which has its layers with the norms first."""
+"""BART, and the families that have its layers, some with the norms first."""
 
 from fusedformer.models.families.clamps import clamp_always, clamp_overflow
 from fusedformer.models.families.schema import (
     Attention,
+    Description,
     Family,
     FeedForward,
     Generator,
@@ -35,48 +36,45 @@ _FEED_FORWARD = FeedForward(
     norm="final_layer_norm",
 )
 
-BART = Family(
-    "BART",
-    "bart",
-    {
-        "BartEncoderLayer": Layer(
-            _attention("BartAttention", "self_attn"), _FEED_FORWARD, clamp=clamp_overflow
-        ),
-        "BartDecoderLayer": Layer(
-            _attention("BartAttention", "self_attn"),
-            _FEED_FORWARD,
-            _attention("BartAttention", "encoder_attn"),
-        ),
-        "BartEncoder": Stack("layers"),
-        "BartDecoder": Stack("layers"),
-        "BartForConditionalGeneration": Generator(
-            {"model": "BartModel", "model.decoder": "BartDecoder"}, "model.encoder", "model.decoder"
-        ),
-    },
-    projections={"BartForConditionalGeneration": ("lm_head",), "BartForCausalLM": ("lm_head",)},
-)
 
-WHISPER = Family(
-    "Whisper",
-    "whisper",
+def _family(
+    name: str,
+    folder: str,
+    prefix: str,
+    generator: str | None = "ForConditionalGeneration",
+    *,
+    norm_first: bool = False,
+) -> Family:
+    """Without a `generator`, the source has no padding."""
+    own, cross = (_attention(f"{prefix}Attention", path) for path in ("self_attn", "encoder_attn"))
+    clamp, last_norm = (clamp_always, ("layer_norm",)) if norm_first else (clamp_overflow, ())
+    classes: dict[str, Description] = {
+        "EncoderLayer": Layer(own, _FEED_FORWARD, norm_first=norm_first, clamp=clamp),
+        "DecoderLayer": Layer(own, _FEED_FORWARD, cross, norm_first=norm_first),
+        "Encoder": Stack("layers", last_norm, has_padding=generator is not None),
+        "Decoder": Stack("layers", last_norm),
+    }
+    if generator is not None:
+        between = {"model": f"{prefix}Model", "model.decoder": f"{prefix}Decoder"}
+        classes[generator] = Generator(between, "model.encoder", "model.decoder")
+    return Family(name, folder, {prefix + cls: x for cls, x in classes.items()})
+
+
+BART = _family("BART", "bart", "Bart")
+MARIAN = _family("Marian", "marian", "Marian", "MTModel")
+MBART = _family("mBART", "mbart", "MBart", norm_first=True)
+M2M100 = _family("M2M100 and NLLB", "m2m_100", "M2M100", norm_first=True)
+WHISPER = _family("Whisper", "whisper", "Whisper", None, norm_first=True)
+# Its decoder hands its layers no keywords, so they run one by one.
+TROCR = Family(
+    "TrOCR",
+    "trocr",
     {
-        "WhisperEncoderLayer": Layer(
-            _attention("WhisperAttention", "self_attn"),
+        "TrOCRDecoderLayer": Layer(
+            _attention("TrOCRAttention", "self_attn"),
             _FEED_FORWARD,
-            norm_first=True,
-            clamp=clamp_always,
-        ),
-        "WhisperDecoderLayer": Layer(
-            _attention("WhisperAttention", "self_attn"),
-            _FEED_FORWARD,
-            _attention("WhisperAttention", "encoder_attn"),
-            norm_first=True,
-        ),
-        "WhisperEncoder": Stack("layers", ("layer_norm",), has_padding=False),
-        "WhisperDecoder": Stack("layers", ("layer_norm",)),
-    },
-    projections={
-        "WhisperForConditionalGeneration": ("proj_out",),
-        "WhisperForCausalLM": ("proj_out",),
+            _attention("TrOCRAttention", "encoder_attn"),
+            also_returns=(),
+        )
     },
 )

@@ -51,13 +51,7 @@ def reader_head(prefix: str, base: str, reader: str, reader_class: str) -> Pooli
     return PoolingHead({base: f"{prefix}Model"}, f"{base}.encoder", reader, prefix + reader_class)
 
 
-def _family(
-    name: str,
-    folder: str,
-    prefix: str,
-    heads: dict[str, Description],
-    projections: dict[str, tuple[str, ...]],
-) -> Family:
+def _family(name: str, folder: str, prefix: str, heads: dict[str, Description]) -> Family:
     classes = {
         "Layer": Layer(
             _attention(prefix, "attention", "Self"),
@@ -71,7 +65,6 @@ def _family(
         name,
         folder,
         {prefix + cls: description for cls, description in classes.items()},
-        {prefix + cls: paths for cls, paths in projections.items()},
         {f"{prefix}Model": "encoder"},
     )
 
@@ -82,7 +75,7 @@ def _roberta(name: str, folder: str, prefix: str) -> Family:
         "ForSequenceClassification": classifier,
         "ForMultipleChoice": pooler_head(prefix, "roberta"),
     }
-    return _family(name, folder, prefix, heads, {"LMHead": ("dense", "decoder")})
+    return _family(name, folder, prefix, heads)
 
 
 BERT = _family(
@@ -101,10 +94,10 @@ BERT = _family(
         "ForMultipleChoice": pooler_head("Bert", "bert"),
         "ForNextSentencePrediction": pooler_head("Bert", "bert"),
     },
-    {},
 )
 ROBERTA = _roberta("RoBERTa", "roberta", "Roberta")
 XLM_ROBERTA = _roberta("XLM-RoBERTa", "xlm_roberta", "XLMRoberta")
+CAMEMBERT = _roberta("CamemBERT", "camembert", "Camembert")
 ELECTRA = _family(
     "ELECTRA",
     "electra",
@@ -117,5 +110,4 @@ ELECTRA = _family(
             "Electra", "electra", "sequence_summary", "SequenceSummary"
         ),
     },
-    {"ForMaskedLM": ("generator_lm_head",), "ForCausalLM": ("generator_lm_head",)},
 )

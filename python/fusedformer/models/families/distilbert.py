@@ -38,6 +38,5 @@ DISTILBERT = Family(
         "DistilBertForSequenceClassification": _POOLING_HEAD,
         "DistilBertForMultipleChoice": _POOLING_HEAD,
     },
-    projections={"DistilBertForMaskedLM": ("vocab_transform", "vocab_projector")},
     bases={"DistilBertModel": "transformer"},
 )

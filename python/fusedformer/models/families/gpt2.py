@@ -34,5 +34,4 @@ GPT2 = Family(
         ),
         "GPT2Model": Stack("h", ("ln_f",)),
     },
-    projections={"GPT2LMHeadModel": ("lm_head",), "GPT2DoubleHeadsModel": ("lm_head",)},
 )

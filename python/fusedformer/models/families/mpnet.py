@@ -39,6 +39,5 @@ MPNET = Family(
         ),
         "MPNetForMultipleChoice": pooler_head("MPNet", "mpnet"),
     },
-    projections={"MPNetLMHead": ("dense", "decoder")},
     bases={"MPNetModel": "encoder"},
 )

@@ -7,7 +7,8 @@ from torch import nn
 from fusedformer.layers.inspection import is_stock
 from fusedformer.layers.provenance import foreign_code
 
-# In a step, "a|b" is whichever exists. A path that ends in "?" may lead nowhere.
+# In a step, "a|b" is whichever exists. A path that ends in "?" may lead nowhere, and an earlier
+# step that does is passed over where it is missing. An empty step stays in place.
 Path = str
 # The class, or "A|B" for either, of each module whose forward we replace or rely on.
 Bypassed = dict[Path, str]
@@ -17,13 +18,14 @@ def find(module: Any, path: Path | None) -> Any:
     """None if it is missing."""
     if path is None:
         return None
-    for step in path.rstrip("?").split("."):
-        state, module = module.__dict__, None
-        for name in step.split("|"):
-            if module is None:
-                module = state[name] if name in state else state["_modules"].get(name)
-        if module is None:
-            break
+    for step in filter(None, path.rstrip("?").split(".")):
+        state, child = module.__dict__, None
+        for name in step.rstrip("?").split("|"):
+            if child is None:
+                child = state[name] if name in state else state["_modules"].get(name)
+        if child is None and not step.endswith("?"):
+            return None
+        module = module if child is None else child
     return module
 
 
@@ -38,11 +40,18 @@ def first_missing(module: nn.Module, description: Any) -> Path | None:
     return None
 
 
+def first_present(module: nn.Module, paths: tuple[Path, ...]) -> Path | None:
+    for path in paths:
+        if find(module, path) is not None:
+            return path.rstrip("?")
+    return None
+
+
 def why_unknown(module: nn.Module, bypassed: Bypassed, source: str) -> str | None:
     """Why these parts, whose classes come from the Python module `source`, must be called."""
     for path, classes in bypassed.items():
         part, names = find(module, path), classes.split("|")
-        if not is_stock(part, source, names):
+        if not (is_stock(part, source, names) or (part is None and path.endswith("?"))):
             if type(part).__name__ in names and (code := foreign_code(part)):
                 return f"{code} is replaced"
             return f"{path} has a hook, or is not a plain {' or '.join(names)}"

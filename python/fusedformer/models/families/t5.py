@@ -11,10 +11,10 @@ from fusedformer.models.families.schema import (
 )
 
 
-def _attention(sublayer: str, cls: str, name: str) -> Attention:
+def _attention(prefix: str, sublayer: str, cls: str, name: str) -> Attention:
     path = f"{sublayer}.{name}"
     return Attention(
-        bypassed={sublayer: cls, path: "T5Attention"},
+        bypassed={sublayer: prefix + cls, path: f"{prefix}Attention"},
         norm=f"{sublayer}.layer_norm",
         module=path,
         projections=(f"{path}.q", f"{path}.k", f"{path}.v"),
@@ -30,33 +30,43 @@ def _attention(sublayer: str, cls: str, name: str) -> Attention:
 _LAST = "layer.2|1"
 _DENSE = f"{_LAST}.DenseReluDense"
 
-T5 = Family(
-    "T5",
-    "t5",
-    {
-        "T5Block": Layer(
-            _attention("layer.0", "T5LayerSelfAttention", "SelfAttention"),
-            FeedForward(
-                bypassed={_LAST: "T5LayerFF", _DENSE: "T5DenseActDense|T5DenseGatedActDense"},
-                norm=f"{_LAST}.layer_norm",
-                expand=f"{_DENSE}.wi|wi_0",
-                activation=f"{_DENSE}.act",
-                up=f"{_DENSE}.wi_1?",
-                hidden_dropout=f"{_DENSE}.dropout",
-                contract=f"{_DENSE}.wo",
-                dropout=f"{_LAST}.dropout",
+
+def _family(name: str, folder: str, prefix: str) -> Family:
+    return Family(
+        name,
+        folder,
+        {
+            f"{prefix}Block": Layer(
+                _attention(prefix, "layer.0", "LayerSelfAttention", "SelfAttention"),
+                FeedForward(
+                    bypassed={
+                        _LAST: f"{prefix}LayerFF",
+                        _DENSE: f"{prefix}DenseActDense|{prefix}DenseGatedActDense",
+                    },
+                    norm=f"{_LAST}.layer_norm",
+                    expand=f"{_DENSE}.wi|wi_0",
+                    activation=f"{_DENSE}.act",
+                    up=f"{_DENSE}.wi_1?",
+                    hidden_dropout=f"{_DENSE}.dropout",
+                    contract=f"{_DENSE}.wo",
+                    dropout=f"{_LAST}.dropout",
+                ),
+                _attention(prefix, "layer.1", "LayerCrossAttention", "EncDecAttention"),
+                norm_first=True,
+                also_returns=("position_bias", "encoder_decoder_position_bias"),
+                clamp=clamp_overflow,
+                clamps_sublayers=True,
+                casts_hidden=True,
+                finite_mask=True,
             ),
-            _attention("layer.1", "T5LayerCrossAttention", "EncDecAttention"),
-            norm_first=True,
-            also_returns=("position_bias", "encoder_decoder_position_bias"),
-            clamp=clamp_overflow,
-            clamps_sublayers=True,
-            casts_hidden=True,
-            finite_mask=True,
-        ),
-        "T5Stack": Stack("block", ("final_layer_norm", "dropout")),
-        "T5ForConditionalGeneration": Generator({"decoder": "T5Stack"}, "encoder", "decoder"),
-    },
-    projections={"T5ForConditionalGeneration": ("lm_head",)},
-    bases={"T5EncoderModel": "encoder"},
-)
+            f"{prefix}Stack": Stack("block", ("final_layer_norm", "dropout")),
+            f"{prefix}ForConditionalGeneration": Generator(
+                {"decoder": f"{prefix}Stack"}, "encoder", "decoder"
+            ),
+        },
+        bases={f"{prefix}EncoderModel": "encoder"},
+    )
+
+
+T5 = _family("T5", "t5", "T5")
+MT5 = _family("mT5", "mt5", "MT5")

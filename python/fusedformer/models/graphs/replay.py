@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedformer import backends
 from fusedformer.layers.chain import Chain
-from fusedformer.layers.context import Context, Mask
+from fusedformer.layers.context import Context, Mask, Pool
 from fusedformer.layers.packing import Packing, can_pack
 from fusedformer.models.graphs import cache
 from fusedformer.models.graphs.buckets import place
@@ -34,7 +34,7 @@ def replay(
     chain: Chain,
     x: Tensor,
     packing: Packing,
-    pools: bool,
+    pools: Pool | None,
     relative_bias: Callable[[int], Tensor | None],
 ) -> Tensor | None:
     """The last layer's output, or None if this call has no graph."""

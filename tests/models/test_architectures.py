@@ -1,0 +1,20 @@
+"""A sample of what `python -m benchmarks.cpu.architectures` compares."""
+
+import json
+import random
+
+import pytest
+
+from benchmarks.common import RESULTS
+from benchmarks.cpu.architectures import LARGEST_DIFFERENCE, difference
+from benchmarks.cpu.small_models import architectures, build
+
+ROWS = json.loads((RESULTS / "architectures.json").read_text())["results"]
+SAMPLE = random.Random(0).sample([row["architecture"] for row in ROWS if "difference" in row], 16)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", SAMPLE)
+def test_an_architecture_gives_the_same_answers(kind):
+    name = architectures().get(kind) or pytest.skip(f"this transformers has no {kind}")
+    assert difference(*build(name)) <= LARGEST_DIFFERENCE
