@@ -37,6 +37,23 @@ def test_a_part_of_a_stacked_projection_with_float32_angles(randn, device):
     )
 
 
+@pytest.mark.parametrize("is_normed", [False, True])
+def test_second_order(is_normed):
+    cos, sin = torch.randn(2, 1, 5, 8)
+
+    def gradient_of(function):
+        def gradient(x, weight):
+            with torch.enable_grad():
+                x = x if x.requires_grad else x.detach().requires_grad_()
+                loss = function(x, cos.to(x.dtype), sin.to(x.dtype), weight).sin().sum()
+                return torch.autograd.grad(loss, x, create_graph=True)[0]
+
+        return gradient
+
+    weight = torch.randn(8) if is_normed else None
+    conform(gradient_of(rotary), gradient_of(eager.rotary), torch.randn(2, 5, 16), weight)
+
+
 def test_trained_angles_get_their_gradients():
     conform(rotary, eager.rotary, torch.randn(2, 5, 16), *torch.randn(2, 1, 5, 8), torch.randn(8))
 

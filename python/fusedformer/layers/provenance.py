@@ -8,6 +8,7 @@ that it read. A later call only reads those again, in one C loop, and compares.
 
 import dis
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -20,10 +21,11 @@ from fusedformer.layers import hub_kernels
 from fusedformer.ops.tracing import constant_when_compiling
 
 _LIBRARIES = {"fusedformer", "kernels", "peft", "sentence_transformers", "torch", "transformers"}
+_ACTIVATIONS = "transformers.activations"  # whose `gelu` is an instance of a module
 # The code that does a layer's arithmetic. Only here are global names followed, besides methods.
 _ARITHMETIC = (
     "torch.nn.",
-    "transformers.activations",
+    _ACTIVATIONS,
     "transformers.integrations.sdpa_attention",
     "transformers.masking_utils",
     "transformers.models.",
@@ -172,12 +174,20 @@ class _Review:
                     self._attributes(value, names, names, seen)
             elif _package(module.__name__) == "torch" and name.startswith(_PLUMBING):
                 continue
+            elif isinstance(value, nn.Module) and type(value).__module__ == _ACTIVATIONS:
+                self._activation(self._watch(module, name), name)
             elif _is_function(value):
                 # One of torch's functions may have been put in another's place.
                 own_name = name if module is nn.functional else ""
                 self._function(self._watch(module, name), f"{module.__name__}.{name}", own_name)
             elif hasattr(type(value), "_global_mapping"):
                 self._registry(self._watch(module, name), name)
+
+    def _activation(self, module: Any, name: str) -> None:
+        forward = self._watch(module, "forward")
+        self._function(getattr(forward, "__func__", forward), name, "")
+        if self._watch(module, "_forward_hooks") | self._watch(module, "_forward_pre_hooks"):
+            self._reject(name)
 
     def _registry(self, registry: Any, name: str) -> None:
         entries = self._watch(registry, "_global_mapping") | self._watch(registry, "_local_mapping")
@@ -212,7 +222,7 @@ def reviewed_attributes(classes: list[type]) -> tuple[list[Any], list[str], list
 
 
 def _frozen(value: Any) -> Any:
-    return value.copy() if type(value) is dict else value
+    return value.copy() if type(value) in (dict, OrderedDict) else value
 
 
 @constant_when_compiling

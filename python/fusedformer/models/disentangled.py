@@ -68,7 +68,7 @@ class FusedDisentangledEncoder(FusedEncoder):
 
     def _run(self, call: Call, stack: BoundStack, plan: Plan) -> Any:
         if plan.ends is None:  # its own loop takes no keyword for the layers
-            out = self.original.forward(self, **call | {"return_dict": True})  # type: ignore[attr-defined]
+            out = self.original.forward(self, **call | {"return_dict": True})
             if plan.dropped is not None:
                 out.last_hidden_state = out.last_hidden_state.masked_fill(plan.dropped, 0)
             if plan.dropped is not None and out.hidden_states is not None:

@@ -97,8 +97,11 @@ class _Rotary(Op):
     def reference_backward(
         self, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
     ) -> Gradients:
-        x = grads[0].new_zeros(grads[0].shape) if saved[0] is None else saved[0]
-        return super().reference_backward(needs, grads, (x, *saved[1:]), *options)
+        x, cos, sin, _ = saved
+        if x is not None:
+            return super().reference_backward(needs, grads, saved, *options)
+        back = -sin.roll(sin.shape[-1] // 2, -1)
+        return reference.rotary(grads[0], cos, back, None, *options), None, None, None
 
 
 _rotary = _Rotary("rotary")
