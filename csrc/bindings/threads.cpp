@@ -6,6 +6,7 @@
 #include <atomic>
 #include <exception>
 #include <thread>
+#include <vector>
 
 namespace ff::cpu {
 namespace {
@@ -35,7 +36,7 @@ thread_local bool is_worker = false;
 
 // A leader posts jobs, and whichever threads are present claim their parts. The leader claims too,
 // so a helper that starts late, or never, only costs speed.
-class Team {
+class alignas(64) Team {
  public:
   void run(Index parts, Work work, void* context) {
     work_ = work;
@@ -51,7 +52,11 @@ class Team {
     while (!dismissed_) spin_until([&] { return claim_part() || dismissed_; });
   }
 
-  void dismiss() { dismissed_ = true; }
+  // Runs `chain` as the leader.
+  template <class Chain>
+  void lead(Chain chain);
+
+  bool has_leader() const { return has_leader_; }
 
  private:
   bool claim_part() {
@@ -74,11 +79,25 @@ class Team {
   Work work_ = nullptr;
   void* context_ = nullptr;
   std::atomic<Index> unclaimed_ = 0, unfinished_ = 0;
-  std::atomic<bool> dismissed_ = false, failed_ = false;
+  std::atomic<bool> has_leader_ = false, dismissed_ = false, failed_ = false;
   std::exception_ptr failure_;
 };
 
 thread_local Team* led_team = nullptr;
+thread_local bool expects_help = false;
+
+template <class Chain>
+void Team::lead(Chain chain) {
+  const Scoped scope(led_team, this);
+  has_leader_ = true;
+  try {
+    chain();
+  } catch (...) {
+    dismissed_ = true;
+    throw;
+  }
+  dismissed_ = true;
+}
 
 }  // namespace
 
@@ -92,6 +111,23 @@ void run_workers(Index workers, Work work, void* context) {
   });
 }
 
+void run_workers_that_help(Index workers, Work work, void* context) {
+  std::vector<Team> teams(workers);
+  parallel(workers, [&](Index worker) {
+    teams[worker].lead([&] {
+      const Scoped scope(expects_help, true);
+      work(worker, worker + 1, context);
+    });
+    // One that has not started may be waiting for this very thread.
+    for (Index turn = 1; turn < min(workers, 1 + kMostNeighbours); ++turn) {
+      Team& team = teams[(worker + turn) % workers];
+      if (team.has_leader()) team.help();
+    }
+  });
+}
+
+bool may_be_helped() { return expects_help; }
+
 void keep_workers_awake(Index workers, void (*chain)(void*), void* context) {
   if (workers == 1) return chain(context);
   Team team;
@@ -99,13 +135,11 @@ void keep_workers_awake(Index workers, void (*chain)(void*), void* context) {
   torch::stable::parallel_for(0, workers, 1, [&](Index begin, Index) {
     // If the pool runs the ranges one after another, the first leads and the rest find it done.
     if (begin > 0) return team.help();
-    const Scoped scope(led_team, &team);
     try {
-      chain(context);
+      team.lead([&] { chain(context); });
     } catch (...) {
       failure = std::current_exception();
     }
-    team.dismiss();
   });
   if (failure) std::rethrow_exception(failure);
 }

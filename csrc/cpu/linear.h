@@ -26,8 +26,9 @@ FF_INLINE Matrix input_for(const Matrix& weight, Block scratch, Index rows, Inde
 }
 
 // Calls body(first row, rows) for tiles of tokens whose `width` intermediate values stay in cache.
-// Threads that have enough tokens, or small weights, take their own tiles and never meet. Otherwise
-// the tiles come one by one, and the kernels that `body` calls share each among the threads.
+// Threads that have enough tokens, or small weights, take their own tiles and meet only at the end.
+// Otherwise the tiles come one by one, and the kernels that `body` calls share each among the
+// threads.
 template <class Body>
 FF_INLINE void for_each_token_tile(Index tokens, Index weights, Index width, Body body) {
   const Index workers = workers_for(product_cycles(tokens, weights), tokens);
@@ -35,12 +36,13 @@ FF_INLINE void for_each_token_tile(Index tokens, Index weights, Index width, Bod
   const Index owners = tokens >= workers * enough ? workers : 1;
   // 256 KB of values, or as many tokens as it takes to pay for streaming the weights.
   const Index most = max(owners == workers ? 192 : 384, (1 << 16) / max(width, 1));
-  parallel(owners, [&](Index worker) {
+  const auto own_tiles = [&](Index worker) {
     const Range mine = share(tokens, worker, owners, 4);
     const Index height = even_block(mine.size(), most, kLanes);
     for (Index row = mine.begin; row < mine.end; row += height)
       body(row, min(height, mine.end - row));
-  });
+  };
+  parallel(owners, own_tiles, run_workers_that_help);
 }
 
 }  // namespace ff::cpu::FF_ISA

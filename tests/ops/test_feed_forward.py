@@ -68,3 +68,15 @@ def test_backward_keeps_only_the_pre_activation(no_reference):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t), lambda t: t):
         ff.feed_forward(x.requires_grad_(), *tensors, dropout_p=0.5)
     assert [t.shape for t in saved if t.dim() and len(t) == 50] == [(50, 16), (50, 64)]
+
+
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("tokens", [40, 700])
+def test_threads_that_help_each_other_give_the_same_bits(count, tokens, threads):
+    """More threads than cores run at very different speeds. The second product is deep."""
+    threads(count)
+    x, w1, w2 = torch.randn(tokens, 200), torch.randn(1700, 200) / 14, torch.randn(400, 1700) / 40
+    first = ff.feed_forward(x, w1, None, w2, None, "relu")
+    torch.testing.assert_close(first, (x @ w1.t()).relu() @ w2.t(), rtol=1e-4, atol=1e-4)
+    for _ in range(20):
+        assert torch.equal(ff.feed_forward(x, w1, None, w2, None, "relu"), first)
