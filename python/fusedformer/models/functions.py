@@ -18,9 +18,29 @@ from fusedformer.ops.attention import attention
 from fusedformer.ops.linear import linear as fused_linear
 from fusedformer.ops.tracing import PLAIN_TENSORS
 
-# A node of ours in the autograd graph costs about 40 µs more than one of torch's, there and back.
-# With gradients, these are the least multiply-adds, and elements of a norm, that win that back.
-_LEAST_PRODUCT, _LEAST_NORM = 1 << 24, 1 << 16
+# The least work that wins back our Python: about 5 µs for a call, and 40 µs for an autograd node.
+# Products count multiply-adds, and norms elements. Each pair is without and with gradients.
+_LEAST_PRODUCT, _LEAST_HALF_PRODUCT = (1 << 19, 1 << 22), (1 << 19, 1 << 28)
+_LEAST_LAYER_NORM = 1 << 16, 1 << 19
+# A narrower product leaves most of a vector's lanes empty.
+_LEAST_WIDTH = 16
+
+
+def is_small_product(x: Tensor, weight: Tensor) -> bool:
+    """Whether torch's is as fast. On a GPU it is, with nothing to fuse into the product."""
+    if backends.forced is not None or not x.is_cpu:
+        return backends.forced is None
+    if x.numel() * weight.shape[0] < _LEAST_PRODUCT[0] or weight.shape[-1] < _LEAST_WIDTH:
+        return True
+    if not (is_grad_enabled() and (weight.requires_grad or x.requires_grad)):
+        return False
+    least = _LEAST_PRODUCT if x.dtype is torch.float32 else _LEAST_HALF_PRODUCT
+    return x.numel() * weight.shape[0] < least[1] or weight.shape[0] < _LEAST_WIDTH
+
+
+def is_small_layer_norm(x: Tensor) -> bool:
+    least = _LEAST_LAYER_NORM[is_grad_enabled()] if x.is_cpu else backends.SMALL
+    return x.numel() < least and backends.forced is None
 
 
 def _takes(x: Any, *weights: Any, under_compile: bool = False) -> bool:
@@ -38,19 +58,11 @@ def _takes(x: Any, *weights: Any, under_compile: bool = False) -> bool:
     return x.layout is strided and not x.is_nested and backends.forced != backends.TORCH
 
 
-def _is_worth_a_node(work: int, least: int, *tensors: Tensor | None) -> bool:
-    if not is_grad_enabled() or backends.forced is not None or torch.compiler.is_compiling():
-        return True
-    return work >= least or not any(x is not None and x.requires_grad for x in tensors)
-
-
 def linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
-    """On a GPU a product with nothing to fuse into it is cuBLAS's."""
-    if not _takes(input, weight, bias, under_compile=True):
+    if not _takes(input, weight, bias, under_compile=True) or weight.dim() != 2:
         return None
-    if not (input.is_cpu or backends.forced) or weight.dim() != 2:
-        return None
-    if not _is_worth_a_node(input.numel() * weight.shape[0], _LEAST_PRODUCT, input, weight, bias):
+    # Under a compiler, a test of the size would become a guard.
+    if not input.is_cpu if torch.compiler.is_compiling() else is_small_product(input, weight):
         return None
     try:
         return fused_linear(input, weight, bias)
@@ -68,9 +80,6 @@ def suits_norm(x: Any, weight: Any, bias: Any, width: int) -> bool:
             y is None or (y.dtype is x.dtype and y.shape == (width,) and y.device == x.device)
             for y in (weight, bias)
         )
-        and _is_worth_a_node(
-            x.numel(), _LEAST_NORM if x.is_cpu else backends.SMALL, x, weight, bias
-        )
     )
 
 
@@ -83,7 +92,7 @@ def layer_norm(
 ) -> Tensor | None:
     if len(normalized_shape) != 1 or not suits_norm(input, weight, bias, normalized_shape[0]):
         return None
-    return add_layer_norm(input, None, weight, bias, eps)
+    return None if is_small_layer_norm(input) else add_layer_norm(input, None, weight, bias, eps)
 
 
 def rms_norm(

@@ -64,6 +64,7 @@ def outside_interception(function: Callable[[Any], Any], x: Any) -> Any:
     """`function(x)`, which calls our kernels by itself."""
     if (
         torch.compiler.is_dynamo_compiling()
+        or not torch._C._is_torch_function_mode_enabled()
         or type(_get_current_function_mode()) is not _Interceptor
     ):
         return function(x)
@@ -76,11 +77,12 @@ class FusedCaller(FusedAlone):
         x = args[0] if args else next(iter(kwargs.values()), None)
         # On a GPU, dense attention and bare products are torch's anyway.
         if (
-            tracing.active() is None
-            and type(x) is Tensor
+            type(x) is Tensor
+            and tracing.active() is None
             and (
-                backends.forced not in (None, backends.TORCH)
-                or (x.is_cpu and x.numel() >= _LEAST_ELEMENTS)
+                x.numel() >= _LEAST_ELEMENTS and x.is_cpu
+                if backends.forced is None
+                else backends.forced != backends.TORCH
             )
             and extension.holds_values([vars(F)], _UNPATCHED, False)
         ):

@@ -2,26 +2,37 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._C import _is_torch_function_mode_enabled
 
 from fusedformer.layers.norms import as_norm
+from fusedformer.layers.provenance import source_module
 from fusedformer.layers.steps import STEPS
 from fusedformer.models import functions
 from fusedformer.models.fused_module import FusedAlone
 from fusedformer.models.interception import outside_interception
+from fusedformer.ops import tracing
+
+_UNPATCHED = {
+    cls.forward for cls in (nn.Linear, nn.LayerNorm) if source_module(cls.forward) == cls.__module__
+}
 
 
 class FusedLeaf(FusedAlone):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and not self.replaced_code():
-            if _is_torch_function_mode_enabled():
-                out = outside_interception(self.on_kernels, args[0])
-            else:
-                out = self.on_kernels(args[0])
-            if out is not None:
-                return out
-        return self.original.forward(self, *args, **kwargs)
+        out = None
+        if len(args) == 1 and not kwargs:
+            (x,) = args
+            if type(x) is Tensor and tracing.active() is None:
+                out = self.if_small(x)
+            if out is None and not self.replaced_code():
+                out = outside_interception(self.on_kernels, x)
+        return self.original.forward(self, *args, **kwargs) if out is None else out
+
+    def if_small(self, x: Tensor) -> Tensor | None:
+        """torch's own result, where that is faster. Reading the weights directly, and not through
+        `Module.__getattr__`, pays for the test."""
+        return None
 
     def on_kernels(self, x: Any) -> Tensor | None:
         """None leaves the call to the module's own code, as does a weight computed on demand."""
@@ -30,6 +41,14 @@ class FusedLeaf(FusedAlone):
 
 class FusedProjection(FusedLeaf):
     """An `nn.Linear`, or transformers' `Conv1D`, which stores its weight the other way round."""
+
+    def if_small(self, x: Tensor) -> Tensor | None:
+        own = self._parameters
+        if self.original.forward in _UNPATCHED and "bias" in own:
+            weight = own.get("weight")
+            if type(weight) is nn.Parameter and functions.is_small_product(x, weight):
+                return F.linear(x, weight, own["bias"])
+        return None
 
     def on_kernels(self, x: Any) -> Tensor | None:
         own = self._parameters
@@ -45,6 +64,17 @@ class FusedProjection(FusedLeaf):
 class FusedTorchNorm(FusedLeaf):
     normalized_shape: Any
     eps: Any
+
+    def if_small(self, x: Tensor) -> Tensor | None:
+        own = self._parameters
+        if (
+            self.original.forward in _UNPATCHED
+            and "weight" in own
+            and "bias" in own
+            and functions.is_small_layer_norm(x)
+        ):
+            return F.layer_norm(x, self.normalized_shape, own["weight"], own["bias"], self.eps)
+        return None
 
     def on_kernels(self, x: Any) -> Tensor | None:
         own = self._parameters

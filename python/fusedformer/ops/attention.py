@@ -74,7 +74,9 @@ def checked_window(op: str, window: Any) -> Window:
     if window is NO_WINDOW:
         return NO_WINDOW
     is_pair = isinstance(window, (tuple, list)) and len(window) == 2
-    if not (is_pair and all(isinstance(x, (Integral, torch.SymInt)) and int(x) >= -1 for x in window)):
+    if not (
+        is_pair and all(isinstance(x, (Integral, torch.SymInt)) and int(x) >= -1 for x in window)
+    ):
         raise invalid(op, "window_size", "be two ints, each -1 or more", window)
     return min(int(window[0]), _FARTHEST), min(int(window[1]), _FARTHEST)
 
