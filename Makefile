@@ -63,7 +63,8 @@ format: $(VENV)/.lint
 
 bench: $(VENV)/.peers $(VENV)/.built
 	$(VENV)/bin/python -m fusedformer bench --no-models --json benchmarks/results/ops.json
-	for suite in inference training layers attention_memory tools families sweep scaling; do \
+	for suite in inference training layers attention_memory tools families models sweep scaling \
+		architectures; do \
 		$(VENV)/bin/python -m benchmarks.cpu.$$suite || exit; done
 	$(VENV)/bin/python -m benchmarks.cpu.families --dtype bfloat16
 	$(VENV)/bin/python -m benchmarks.cpu.launch_overhead $(if $(shell command -v nvcc),--emulator)

@@ -61,7 +61,8 @@ def test_a_rehearsal_with_faults_and_its_adoption(tmp_path):
         ), run.stdout
         assert stage["status"] == ("failed" if status else "passed"), run.stdout
     assert list(found) == ["build", *stages]
-    assert found["training"]["cases"]["2 sentences: fused"]["share_of_tolerance"] > 0
+    for model in ("", "ModernBERT, ", "Llama, "):
+        assert found["training"]["cases"][f"{model}2 sentences: fused"]["share_of_tolerance"] > 0
     with tarfile.open(archive) as logs:
         assert b"an injected failure" in logs.extractfile("ops/worker-1.log").read()
         assert "cuda-tests/worker-2.log" in logs.getnames()

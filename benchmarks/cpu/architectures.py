@@ -1,7 +1,10 @@
 """Fused against unfused answers, for every architecture of transformers that can be built small."""
 
 import copy
+import math
 import warnings
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,34 +29,62 @@ def main(
 ) -> None:
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
+    torch.set_flush_denormal(True)  # untrained convolutions make many, which are slow
     results = []
     for kind, name in architectures().items():
         if not only or kind in only:
             row: dict[str, Any] = {"architecture": kind}
             if (built := build(name)) is not None:
-                row |= {"difference": difference(*built), "share": share_at_full_size(name)}
+                row |= {"difference": difference(*built), "share": share(built[0])}
+                if not row["difference"] <= LARGEST_DIFFERENCE:
+                    row["instability"] = instability(*built)
             results.append(row)
             print(*row.values())
     save(output, results, ("transformers",))
-    if wrong := [x for x in results if not x.get("difference", 0) <= LARGEST_DIFFERENCE]:
+    if wrong := [x for x in results if x.get("instability", math.inf) <= LARGEST_DIFFERENCE]:
         raise SystemExit(f"These differ: {wrong}")
 
 
 def difference(stock: nn.Module, inputs: dict[str, Tensor]) -> float:
     """The largest in any output or in the gradients."""
     fused = ff.fuse(copy.deepcopy(stock))
-    expected, found = _answers(stock, inputs), [_answers(fused, inputs)]
+    answers = partial(_answers, inputs=inputs, has_backward=_has_backward(stock, inputs))
+    expected, found = answers(stock), [answers(fused)]
     # By default, a small call of an unknown model's attention is left to torch.
     with ff.backend("cpu"):
-        found.append(_answers(fused, inputs))
-    pairs = [pair for answers in found for pair in zip(answers, expected, strict=True)]
-    return float(f"{torch.stack([_relative_difference(*pair) for pair in pairs]).max():.2g}")
+        found.append(answers(fused))
+    return _largest_difference([*found[0], *found[1]], 2 * expected)
 
 
-def _answers(model: nn.Module, inputs: dict[str, Tensor]) -> list[Tensor]:
+def instability(stock: nn.Module, inputs: dict[str, Tensor]) -> float:
+    """What a change in the last bit of its weights does to the unfused model."""
+    nudged = copy.deepcopy(stock)
+    for weight in nudged.parameters():
+        weight.data.mul_(1 + torch.finfo().eps * torch.randn_like(weight))
+    answers = partial(_answers, inputs=inputs, has_backward=_has_backward(stock, inputs))
+    return _largest_difference(answers(nudged), answers(stock))
+
+
+def _largest_difference(found: list[Tensor], expected: list[Tensor]) -> float:
+    each = [_relative_difference(*pair) for pair in zip(found, expected, strict=True)]
+    return float(f"{torch.stack(each).max():.2g}")
+
+
+def _has_backward(stock: nn.Module, inputs: dict[str, Tensor]) -> bool:
+    """A few have none in evaluation mode."""
+    try:
+        _answers(stock, inputs, has_backward=True)
+    except (AssertionError, RuntimeError):
+        return False
+    return True
+
+
+def _answers(model: nn.Module, inputs: dict[str, Tensor], has_backward: bool) -> list[Tensor]:
     with torch.no_grad():
         torch.manual_seed(0)
         inferred = tensors(model(**inputs))
+    if not has_backward:
+        return inferred
     torch.manual_seed(0)
     outputs = tensors(model(**inputs))
     loss = sum((x * torch.randn(x.shape)).nan_to_num(0, 0, 0).sum() for x in outputs)
@@ -72,10 +103,12 @@ def _relative_difference(found: Tensor, expected: Tensor) -> Tensor:
     return (found - expected).masked_fill(is_same, 0).abs().max() / largest
 
 
-def share_at_full_size(name: str) -> float | None:
-    cls = getattr(transformers, name)
-    with torch.device("meta"):
-        return share_fused(ff.fuse(cls(cls.config_class())))
+def share(small: Any) -> float | None:
+    """At the size of its default config, unless that cannot be built."""
+    model = small
+    with suppress(Exception), torch.device("meta"):
+        model = type(small)(small.config_class())
+    return share_fused(ff.fuse(model))
 
 
 if __name__ == "__main__":

@@ -26,6 +26,18 @@ _BART_BASE = {"d_model": 768} | {
     for side in ("encoder", "decoder")
     for name, size in {"layers": 4, "attention_heads": 12, "ffn_dim": 3072}.items()
 }
+_BASE = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
+DEBERTA_V3 = _BASE | {
+    "relative_attention": True,
+    "position_buckets": 256,
+    "pos_att_type": ["p2c", "c2p"],
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
+_SIZES = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
+_SMOLLM2 = dict(zip(_SIZES, (576, 1536, 9, 3), strict=True))
+_QWEN3 = dict(zip(_SIZES, (1024, 3072, 16, 8), strict=True))
 _FLAN = {"feed_forward_proj": "gated-gelu", "d_ff": 1024, "num_heads": 6}
 _T5 = {"num_layers": 4, "decoder_start_token_id": 0}
 MODELS = {
@@ -35,7 +47,16 @@ MODELS = {
     "DistilBERT": ("DistilBertModel", _LAYERS),
     "MPNet": ("MPNetModel", _LAYERS),
     "ELECTRA": ("ElectraModel", _LAYERS),
+    "ALBERT": ("AlbertModel", _LAYERS | _BASE),
+    "DeBERTa-v3": ("DebertaV2Model", _LAYERS | DEBERTA_V3),
+    "ModernBERT": ("ModernBertModel", _LAYERS),
+    "NomicBERT": ("NomicBertModel", _LAYERS),
     "ViT": ("ViTModel", _LAYERS),
+    "DINOv2": ("Dinov2Model", _LAYERS),
+    "SigLIP": ("SiglipVisionModel", _LAYERS),
+    "wav2vec2": ("Wav2Vec2Model", _LAYERS),
+    "Llama": ("LlamaForCausalLM", _LAYERS | _SMOLLM2),
+    "Qwen3": ("Qwen3Model", _LAYERS | _QWEN3),
     "GPT-2": ("GPT2LMHeadModel", _LAYERS),
     "BART": ("BartForConditionalGeneration", _BART_BASE),
     "T5": ("T5ForConditionalGeneration", _T5),
@@ -43,7 +64,12 @@ MODELS = {
     "Whisper": ("WhisperForConditionalGeneration", {"begin_suppress_tokens": None}),
 }
 # An image or a recording is many tokens.
-BATCHES = {"input_ids": (1, 8, 64), "pixel_values": (1, 4, 16), "input_features": (1, 2, 4)}
+BATCHES = {
+    "input_ids": (1, 8, 64),
+    "pixel_values": (1, 4, 16),
+    "input_features": (1, 2, 4),
+    "input_values": (1, 2, 4),
+}
 SIZES = ("one", "small", "large")
 NEW_TOKENS = 8
 
@@ -84,7 +110,7 @@ def inputs_for(model: Any, samples: int) -> dict[str, Any]:
     name = model.main_input_name
     if name == "input_ids":
         return token_batch(sample_lengths("sentences", samples, 0))
-    shape = (3, 224, 224) if name == "pixel_values" else (80, 3000)
+    shape = {"pixel_values": (3, 224, 224), "input_values": (48_000,)}.get(name, (80, 3000))
     return {name: torch.randn(samples, *shape, dtype=model.dtype)}
 
 

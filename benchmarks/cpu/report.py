@@ -12,6 +12,8 @@ from benchmarks.common import RESULTS
 
 ROOT = RESULTS.parents[1]
 OURS = "fusedformer"
+PAGES = "README.md", "docs/benchmarks.md", "docs/architectures.md"
+SHARES = {"All": 100, "90% or more": 90, "Half or more": 50, "Under half": 0}
 
 
 def main() -> None:
@@ -28,6 +30,8 @@ def main() -> None:
         "generation": generation_table(results["tools"]),
         "families_float32": families_table(results["families-float32"]),
         "families_bfloat16": families_table(results["families-bfloat16"]),
+        "models": models_table(results["models"]),
+        "architectures": architectures_text(suites["architectures"]),
         "sweep": sweep_table(results["sweep"]),
         "scaling": table(
             list(results["scaling"][0]), (row.values() for row in results["scaling"]), 2
@@ -44,7 +48,7 @@ def main() -> None:
         "memory": f"Peak memory is {memory['ratio']:.2f}× the {memory['needed_mb']} MB of the "
         f"inputs, the output and their gradients, with {memory['heads']} heads.",
     }
-    for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
+    for page in (ROOT / name for name in PAGES):
         text = re.sub(
             r"<!-- (\w+) -->\n.*?<!-- end -->",
             lambda match: f"<!-- {match[1]} -->\n{sections[match[1]]}\n<!-- end -->",
@@ -137,6 +141,37 @@ def training_table(rows: list[dict[str, Any]]) -> str:
             for row in rows
         ),
     )
+
+
+def models_table(rows: list[dict[str, Any]]) -> str:
+    return table(
+        ["model and call", OURS, *peers(rows[0])],
+        (
+            [row["workload"], f"{row['ms'][OURS]:.0f} ms", *(f"{x:.2f}×" for x in speedups(row))]
+            for row in rows
+        ),
+    )
+
+
+def architectures_text(suite: dict[str, Any]) -> str:
+    built = [row for row in suite["results"] if "difference" in row]
+    unstable = [row["architecture"] for row in built if "instability" in row]
+    stable = [row for row in built if "instability" not in row]
+    summary = (
+        f"Of the {len(suite['results'])} architectures in transformers "
+        f"{suite['environment']['transformers']}, {len(built)} can be built small. None raises. "
+        f"{len(stable)} agree, to {max(row['difference'] for row in stable):.0e} at worst. The "
+        f"other {len(unstable)} cannot be compared, because a change in the last bit of their "
+        f"weights moves their unfused answers by more than the limit: {', '.join(unstable)}."
+    )
+    bands: dict[str, list[str]] = {name: [] for name in SHARES}
+    for row in (row for row in built if row["share"] is not None):
+        name = next(name for name, least in SHARES.items() if row["share"] >= least)
+        share = "" if row["share"] == 100 else f" ({int(row['share'])})"
+        bands[name].append(row["architecture"] + share)
+    rows = ([name, len(found), ", ".join(found)] for name, found in bands.items())
+    header = "share fused", "count", "architectures, with the share in %"
+    return f"{summary}\n\n{table(header, rows, text_columns=3)}"
 
 
 def sentences_table(rows: list[dict[str, Any]]) -> str:

@@ -5,31 +5,52 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
-_MOST_WEIGHTS = 60_000_000
-_LAYERS, _HEADS, _WIDTH, _WORDS = 2, 4, 64, 200
-_SAMPLES, _LENGTH = 2, 12
-_DEPTHS = r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(en|de)coder_layers|depth"
-# A config's field -> its small value
-_SIZES = {
-    r"(\w+_)?hidden_size|hidden_dim|d_model|n_embd|dim|emb(ed|edding)?_(dim|size)": _WIDTH,
-    r"word_embed_proj_dim|hidden_size_per_layer_input": _WIDTH,
+_MOST_WEIGHTS = 80_000_000
+_WORDS, _SAMPLES, _LENGTH = 200, 2, 12
+
+# A pattern of a config's fields -> their largest value
+Recipe = dict[str, int]
+
+_SHALLOW = {r"(num|n)_(hidden_|decoder_|encoder_)?layers?|(en|de)coder_layers|depth": 2}
+_TABLES = {
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size)\w*|d_ff|dff|n_inner|d_inner": 96,
-    r"(\w+_)?(attention|key_value|kv)_heads|n_heads?|num_heads": _HEADS,
-    r"(\w+_)?head_dim|d_kv|d_head|kv_channels|qk_(rope|nope)_head_dim": _WIDTH // _HEADS,
-    r"(q|kv)_lora_rank": 16,
-    r"rotary_dim": 8,
     r"(moe_)?(num|n)_(local_|routed_)?experts": 8,
     r"num_experts_per_tok(en)?|moe_(topk|k)|top_k_experts": 2,
     r"n_group|topk_group": 1,
     r"\w*vocab_size\w*": _WORDS,
     r"sliding_window": 5,
 }
+_HEADS = {r"(\w+_)?(attention|key_value|kv)_heads|n_heads?|num_heads": 4}
+_WIDTHS = (
+    r"(\w+_)?hidden_size\w*|hidden_dim|d_model|n_embd|dim|\w*emb(ed|edding)?_(proj_)?(dim|size)"
+)
+_NARROW = (
+    _TABLES
+    | _HEADS
+    | {
+        _WIDTHS: 64,
+        r"(\w+_)?head_dim|d_kv|d_head|kv_channels|(q|kv)_lora_rank": 16,
+        r"rotary_dim": 8,
+    }
+)
+# Some default configs leave these to the checkpoint.
+_REQUIRED = "head_dim vocab_size num_key_value_heads num_experts_per_tok n_routed_experts".split()  # noqa: SIM905
+# Smallest first. Many models tie other numbers to their depth, or to the size of a head.
+_RECIPES: list[Recipe] = [
+    {"num_key_value_heads": 2, "image_size": 64} | _NARROW | _SHALLOW,
+    _NARROW | _SHALLOW,
+    _NARROW,
+    _TABLES | _HEADS | _SHALLOW | {_WIDTHS: 512},
+    _TABLES | _SHALLOW,
+    _SHALLOW,
+]
 
 
 def architectures() -> dict[str, str]:
@@ -40,21 +61,17 @@ def architectures() -> dict[str, str]:
         | modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
         | modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     )
-    # Building these would download their backbones.
-    return {
-        kind: name if isinstance(name, str) else name[0]
-        for kind, name in sorted(names.items())
-        if not kind.startswith("timm")
-    }
+    return {kind: x if isinstance(x, str) else x[0] for kind, x in sorted(names.items())}
 
 
+@patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # some would fetch a backbone
 def build(name: str) -> tuple[Any, dict[str, Tensor]] | None:
     """None if no recipe gives a model that runs."""
-    for is_narrow in (True, False):
+    for recipe in _RECIPES:
         # Configs and models refuse sizes with every kind of error.
         with suppress(Exception):
             cls = getattr(transformers, name)
-            config = _shrunk(cls.config_class(), is_narrow)
+            config = _shrunk(cls.config_class(), recipe)
             with torch.device("meta"):
                 if cls(config).num_parameters() > _MOST_WEIGHTS:
                     continue
@@ -75,26 +92,22 @@ def tensors(out: Any) -> list[Tensor]:
     return [x for part in parts for x in tensors(part)]
 
 
-def _shrunk(config: Any, is_narrow: bool) -> Any:
-    fields = config.to_dict()
-    depth = getattr(config, "num_hidden_layers", None)
+def _shrunk(config: Any, recipe: Recipe) -> Any:
+    fields, parts = config.to_dict(), vars(config)
+    depth = fields.get("num_hidden_layers")
     for key, value in list(fields.items()):
-        if isinstance(part := getattr(config, key, None), transformers.PreTrainedConfig):
-            fields[key] = _shrunk(part, is_narrow).to_dict()
-        elif isinstance(value, list) and len(value) == depth and "layer" in key:
+        limit = next((size for pattern, size in recipe.items() if re.fullmatch(pattern, key)), None)
+        if isinstance(parts.get(key), transformers.PreTrainedConfig):
+            fields[key] = _shrunk(parts[key], recipe).to_dict()
+        elif key in ("out_features", "out_indices", "per_layer_config"):  # which have defaults
+            del fields[key]
+        elif isinstance(value, list) and len(value) == depth and _SHALLOW.keys() <= recipe.keys():
             # One layer of each kind, where there are two.
-            fields[key] = [value[0], next((x for x in value if x != value[0]), value[0])]
-        elif type(value) is not int:
-            continue
-        elif re.fullmatch(_DEPTHS, key):
-            fields[key] = min(value, _LAYERS)
-        elif is_narrow and re.fullmatch(r"\w+_token_(id|index)|\w+_index", key) and value >= _WORDS:
+            fields[key] = [value[0], next((x for x in value if x != value[0]), value[-1])]
+        elif limit is not None and (type(value) is int or (value is None and key in _REQUIRED)):
+            fields[key] = min(value or limit, limit) if value != 0 else 0
+        elif re.search("_(token_id|index)$", key) and type(value) is int and value >= _WORDS:
             fields[key] = _WORDS - 1 - value % 50
-        elif is_narrow:
-            sizes = (size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key))
-            fields[key] = min(value, next(sizes, value))
-    if is_narrow and fields.get("num_key_value_heads") and "kv_lora_rank" not in fields:
-        fields["num_key_value_heads"] = _HEADS // 2
     return type(config).from_dict(fields)
 
 
@@ -128,7 +141,7 @@ def _possible_signals(config: Any) -> Iterator[dict[str, Tensor]]:
     for name in ("pixel_values", "pixel_values_videos"):
         yield {name: torch.randn(1, getattr(vision, "num_frames", 2), *image)}
     bins = getattr(config, "num_mel_bins", 80)
-    for shape in ((1, bins, 3000), (_SAMPLES, 64, bins), (_SAMPLES, 64, 160)):
+    for shape in ((1, bins, 3000), *((_SAMPLES, 64, n) for n in (bins, 128, 160, 320))):
         yield {"input_features": torch.randn(shape)}
     for shape in ((_SAMPLES, 4000), (_SAMPLES, 1, 4000), (1, 1024, bins)):
         yield {"input_values": torch.randn(shape)}

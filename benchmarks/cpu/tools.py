@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import ctranslate2
-import numpy as np
 import torch
 import typer
 from rich import print
@@ -17,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 import fusedformer as ff
 from benchmarks.common import RESULTS, save
 from benchmarks.cpu import onednn
-from fusedformer.cli.batches import sample_lengths
+from benchmarks.cpu.texts import texts
 from fusedformer.cli.timing import race
 
 Row = dict[str, Any]
@@ -31,8 +30,6 @@ GENERATORS = {
 }
 PROMPT = "Write a long story about a lighthouse keeper who finds a message in a bottle."
 NEW_TOKENS = 32
-# One token a word, in every tokenizer here.
-WORDS = "the old house near river was full of light and people came to see it every day"
 
 
 def main(
@@ -53,14 +50,6 @@ def main(
             results.append({"model": name.split("/")[1], **row})
             print(results[-1], f"{row['ms']['unfused'] / row['ms']['fusedformer']:.2f}×")
     save(output, results, ("transformers", "sentence-transformers", "ctranslate2"))
-
-
-def texts(kind: str, count: int, seed: int) -> list[str]:
-    """With the lengths of real text, once the tokenizer has added its two marks."""
-    random = np.random.default_rng(seed)
-    return [
-        " ".join(random.choice(WORDS.split(), n - 2)) for n in sample_lengths(kind, count, seed)
-    ]
 
 
 def variants(model: Any) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from benchmarks.cpu.architectures import LARGEST_DIFFERENCE, difference
 from benchmarks.cpu.small_models import architectures, build
 
 ROWS = json.loads((RESULTS / "architectures.json").read_text())["results"]
-SAMPLE = random.Random(0).sample([row["architecture"] for row in ROWS if "difference" in row], 16)
+STABLE = [row["architecture"] for row in ROWS if "difference" in row and "instability" not in row]
+SAMPLE = random.Random(0).sample(STABLE, 16)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -74,7 +74,7 @@ def test_ragged_batches_share_a_few_buckets():
     assert len({place(torch.randint(11, 60, (32,)).tolist()).bucket for _ in range(500)}) <= 5
 
 
-@pytest.mark.parametrize("family", ["Bert", "Roberta", "DistilBert", "MPNet", "Electra"])
+@pytest.mark.parametrize("family", ["Bert", "Roberta", "DistilBert", "MPNet", "Electra", "Albert"])
 def test_one_graph_serves_other_lengths_and_batch_sizes(where, family):
     fused, stock = models(where, f"{family}ForSequenceClassification")
     for lengths in ([9, 3, 20], [17], [5, 5, 5, 5], [2, 30]):

@@ -1,4 +1,4 @@
-"""Fused against unfused bert-base, in bfloat16 and with random weights.
+"""Fused against unfused bert-base, ModernBERT and a Llama, in bfloat16 and with random weights.
 
 The argument is "inference" or "training".
 """
@@ -17,7 +17,6 @@ import transformers
 from torch import Tensor, nn
 
 import fusedformer as ff
-from benchmarks.common import encoder_operations
 from benchmarks.gpu import contenders
 from benchmarks.gpu.results import Record
 from benchmarks.gpu.worker import Case, Worker
@@ -29,10 +28,27 @@ from fusedformer.cli.batches import sample_lengths, token_batch
 
 Batch = dict[str, Tensor]
 
+BERT, MODERNBERT, LLAMA = "BERT", "ModernBERT", "Llama"
+_CONFIGS = {
+    BERT: transformers.BertConfig,
+    MODERNBERT: transformers.ModernBertConfig,
+    # The sizes of SmolLM2-135M.
+    LLAMA: partial(
+        transformers.LlamaConfig,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        pad_token_id=0,
+        use_cache=False,
+    ),
+}
 _TINY = {
     "hidden_size": 32,
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
+    "num_key_value_heads": 1,
     "intermediate_size": 64,
 }
 _LABELS = 64  # enough logits to compare, even for one query
@@ -42,8 +58,9 @@ _SAMPLES_AT_ONCE_IN_FLOAT32 = 16
 
 class Workload(NamedTuple):
     name: str
-    shape: str  # "query", "ragged" or "dense", which have different targets
+    shape: str  # "query", "ragged" or "dense", which have different targets, or else "other"
     lengths: list[int]
+    model: str = BERT
 
 
 class NestedEncoder(nn.Module):
@@ -63,7 +80,7 @@ class NestedEncoder(nn.Module):
 
 
 def workloads(training: bool, tiny: bool) -> list[Workload]:
-    """Few enough that the workers compile them all, in both modes, in one round."""
+    """BERT's are few enough that the workers compile them all, in both modes, in one round."""
 
     def ragged(count: int, kind: str) -> Workload:
         return Workload(f"{count} {kind}", "ragged", sample_lengths(kind, count, seed=0))
@@ -73,28 +90,36 @@ def workloads(training: bool, tiny: bool) -> list[Workload]:
             return Workload(f"1 query of {length} tokens", "query", [length])
         return Workload(f"{count}×{length}", "dense", [length] * count)
 
+    def of(model: str, *loads: Workload) -> list[Workload]:
+        return [Workload(f"{model}, {x.name}", "other", x.lengths, model) for x in loads]
+
     if tiny:
-        return [ragged(2, "sentences") if training else dense(1, 5)]
+        load = ragged(2, "sentences") if training else dense(1, 5)
+        return [load, *of(MODERNBERT, load), *of(LLAMA, load)]
+    others = [
+        *of(MODERNBERT, ragged(256, "pairs"), dense(2, 4096)),
+        *of(LLAMA, ragged(64, "passages"), dense(8, 1024)),
+    ]
     both = [ragged(256, "pairs"), ragged(64, "passages"), dense(32, 128)]
     if training:
-        return [*both, dense(32, 512)]
-    return [dense(1, 16), *both, dense(64, 512), dense(8, 128), dense(4, 64), dense(1, 128)]
+        return [*both, dense(32, 512), *others]
+    others += of(MODERNBERT, dense(1, 16)) + of(LLAMA, dense(1, 16))
+    sizes = (64, 512), (8, 128), (4, 64), (1, 128)
+    return [dense(1, 16), *both, *(dense(*size) for size in sizes), *others]
 
 
 class Models:
     def __init__(self, worker: Worker, training: bool) -> None:
         self.worker, self.training = worker, training
-        self.config = transformers.BertConfig(
-            num_labels=_LABELS, **(_TINY if worker.rehearse else {})
-        )
 
     def cases(self) -> Iterator[Case]:
         loads = workloads(self.training, self.worker.rehearse)
         pairs = [(load, name) for load in loads for name in self._uncompiled_contenders(load)]
         # These take a minute each, so they come last and together.
-        pairs += [(load, name) for name in contenders.COMPILED for load in loads]
+        pairs += [
+            (load, name) for name in contenders.COMPILED for load in loads if load.model == BERT
+        ]
         for load, name in pairs:
-            passes = 3 if self.training else 1
             yield Case(
                 f"{load.name}: {name}",
                 partial(self._measure, load, name),
@@ -103,7 +128,6 @@ class Models:
                     "workload": load.name,
                     "contender": name,
                     "shape": load.shape,
-                    "operations": passes * encoder_operations(self.config, load.lengths),
                 },
             )
 
@@ -111,7 +135,7 @@ class Models:
         yield from (contenders.FUSED, contenders.HUGGING_FACE)
         if cuda_library.runs_hopper_products(torch.device(self.worker.device)):
             yield contenders.HOPPER
-        if not self.training:
+        if not self.training and load.model == BERT:
             if sum(load.lengths) <= _MOST_TOKENS_IN_A_GRAPH:
                 yield contenders.GRAPHS
             yield from (contenders.HUGGING_FACE_EAGER, contenders.NESTED)
@@ -119,19 +143,21 @@ class Models:
     def _measure(self, load: Workload, name: str) -> Record:
         gc.collect()  # the last case's models and graphs
         batch = {key: x.to(self.worker.device) for key, x in token_batch(load.lengths).items()}
-        model = self._contender(name)
+        model = self._contender(load.model, name)
         step = partial(self._step, model, batch)
         with ff.hopper_products() if name == contenders.HOPPER else nullcontext():
             if name in contenders.OURS:  # still in evaluation mode, where no dropout differs
                 found = warm_up(step, self.worker.device)
-                self.worker.note(share_of_tolerance=self._compare(found, batch))
+                self.worker.note(share_of_tolerance=self._compare(load.model, found, batch))
                 del found
             model.train(self.training)
             warm_up(step, self.worker.device)
             return measure_alone(self.worker, step)
 
-    def _contender(self, name: str) -> Any:
-        model = self._load(attention="eager" if name == contenders.HUGGING_FACE_EAGER else "sdpa")
+    def _contender(self, kind: str, name: str) -> Any:
+        model = self._load(
+            kind, attention="eager" if name == contenders.HUGGING_FACE_EAGER else "sdpa"
+        )
         if name in contenders.OURS:
             return ff.fuse(model, cuda_graphs=name == contenders.GRAPHS)
         if name in contenders.COMPILED:
@@ -140,17 +166,19 @@ class Models:
             return NestedEncoder(model.bert).to(model.device, model.dtype)
         return model
 
-    def _load(self, dtype: torch.dtype = torch.bfloat16, attention: str = "sdpa") -> Any:
+    def _load(self, kind: str, dtype: torch.dtype = torch.bfloat16, attention: str = "sdpa") -> Any:
         model = transformers.AutoModelForSequenceClassification.from_pretrained(
-            self._checkpoint(), dtype=dtype, attn_implementation=attention
+            self._checkpoint(kind), dtype=dtype, attn_implementation=attention
         )
         return model.to(self.worker.device)
 
     @cache  # noqa: B019 (there is one instance)
-    def _checkpoint(self) -> Path:
+    def _checkpoint(self, kind: str) -> Path:
         torch.manual_seed(0)
-        folder = self.worker.folder / f"checkpoint-{os.getpid()}"
-        transformers.BertForSequenceClassification(self.config).bfloat16().save_pretrained(folder)
+        folder = self.worker.folder / f"checkpoint-{kind}-{os.getpid()}"
+        config = _CONFIGS[kind](num_labels=_LABELS, **(_TINY if self.worker.rehearse else {}))
+        model = transformers.AutoModelForSequenceClassification.from_config(config)
+        model.bfloat16().save_pretrained(folder)
         return folder
 
     def _step(self, model: Any, batch: Batch) -> list[Tensor]:
@@ -162,17 +190,17 @@ class Models:
                 return [logits]
             return [logits.detach(), *torch.autograd.grad(logits.sum(), list(model.parameters()))]
 
-    def _compare(self, found: list[Tensor], batch: Batch) -> float:
-        unfused = self._load()
+    def _compare(self, kind: str, found: list[Tensor], batch: Batch) -> float:
+        unfused = self._load(kind)
         # A key's bias has no gradient but rounding.
         names = ["logits", *(name for name, _ in unfused.named_parameters() if self.training)]
         compared = [index for index, name in enumerate(names) if not name.endswith("key.bias")]
-        answers = found, self._step(unfused, batch), self._exact_step(batch)
+        answers = found, self._step(unfused, batch), self._exact_step(kind, batch)
         return require_same(*([answer[index] for index in compared] for answer in answers))
 
-    def _exact_step(self, batch: Batch) -> list[Tensor]:
+    def _exact_step(self, kind: str, batch: Batch) -> list[Tensor]:
         """In pieces, because several workers share the card's memory."""
-        model, logits, gradients = self._load(torch.float32), [], None
+        model, logits, gradients = self._load(kind, torch.float32), [], None
         for start in range(0, len(batch["input_ids"]), _SAMPLES_AT_ONCE_IN_FLOAT32):
             piece = {key: x[start:][:_SAMPLES_AT_ONCE_IN_FLOAT32] for key, x in batch.items()}
             out, *grads = self._step(model, piece)
