@@ -6,11 +6,13 @@ TEST_PROCESSES ?= 2
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export FUSEDFORMER_BUILD_FOLDER := $(abspath $(VENV))/build
 export CUTLASS_ROOT := $(abspath $(VENV))/cutlass/cutlass_library/source
+# The calibration of a peer would otherwise send usage statistics.
+export NNCF_CI := 1
 PIP := $(VENV)/bin/python -m pip install --quiet
 PYTEST := OMP_WAIT_POLICY=passive $(VENV)/bin/python -m pytest -q --dist=worksteal \
 	--numprocesses=$(TEST_PROCESSES)
 sources_in = $(shell find $(1) -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-NATIVE := $(call sources_in,csrc tests/emulator)
+NATIVE := $(call sources_in,csrc tests/cross tests/emulator)
 EMULATOR := build/emulator
 SANITIZED := build/sanitized
 # AddressSanitizer must be loaded before Python.
@@ -64,7 +66,7 @@ format: $(VENV)/.lint
 bench: $(VENV)/.peers $(VENV)/.built
 	$(VENV)/bin/python -m fusedformer bench --no-models --json benchmarks/results/ops.json
 	for suite in inference training layers attention_memory tools families models sweep scaling \
-		architectures; do \
+		architectures int8 int8_accuracy; do \
 		$(VENV)/bin/python -m benchmarks.cpu.$$suite || exit; done
 	$(VENV)/bin/python -m benchmarks.cpu.families --dtype bfloat16
 	$(VENV)/bin/python -m benchmarks.cpu.launch_overhead $(if $(shell command -v nvcc),--emulator)

@@ -49,6 +49,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("has_avx512_bf16", &has_avx512_bf16);
   m.def("holds_values", &holds_values);
   m.def("has_amx", &has_amx);
+  m.def("uses_int8_dot", [] { return uses_int8_dot(kernels().lanes); });
+  m.def("allow_int8_dot", &allow_int8_dot);
   m.def("multiply_add_loop",
         [](ff::Index iterations) { return kernels().multiply_add_loop(iterations); });
 }

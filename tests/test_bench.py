@@ -63,6 +63,10 @@ def test_a_folder_with_a_users_texts_and_a_chart(tmp_path):
     assert [row["size"] for row in rows] == ["batch of 1", "batch of 16"]
     assert all(row["largest_difference"] < 1e-5 for row in rows)
     assert 0 < rows[1]["fused_mb"] < rows[1]["eager_mb"]
+    exact, *rounded = rows[1]["precisions"]
+    assert [x["precision"] for x in (exact, *rounded)] == ["float32", "bfloat16", "int8"]
+    assert exact["error"] == 0
+    assert all(0 < x["error"] < 0.05 and f"{x['error']:.1%}" in output for x in rounded)
     assert "bert.encoder.layer.* (2): fused" in output
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
@@ -96,8 +100,9 @@ def test_a_sentence_encoder_from_the_hub(tmp_path):
 
 
 def test_a_model_with_nothing_to_fuse_says_so(tmp_path):
-    output, _ = results_for(tmp_path, saved(tmp_path, "AlbertModel", **TEXT))
-    assert "nothing to fuse" in output
+    convolutions = {"image_size": 16, "embedding_size": 4, "hidden_sizes": [8], "depths": [1]}
+    output, _ = results_for(tmp_path, saved(tmp_path, "ResNetModel", **convolutions))
+    assert "nothing is fused" in output
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

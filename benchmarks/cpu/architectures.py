@@ -36,6 +36,7 @@ def main(
             row: dict[str, Any] = {"architecture": kind}
             if (built := build(name)) is not None:
                 row |= {"difference": difference(*built), "share": share(built[0])}
+                row["int8_error"] = int8_error(*built)
                 if not row["difference"] <= LARGEST_DIFFERENCE:
                     row["instability"] = instability(*built)
             results.append(row)
@@ -54,6 +55,18 @@ def difference(stock: nn.Module, inputs: dict[str, Tensor]) -> float:
     with ff.backend("cpu"):
         found.append(answers(fused))
     return _largest_difference([*found[0], *found[1]], 2 * expected)
+
+
+@torch.no_grad()
+def int8_error(stock: nn.Module, inputs: dict[str, Tensor]) -> float:
+    """The relative error of the first output after `ff.quantize`."""
+    models = ff.quantize(copy.deepcopy(stock)), stock
+    found, expected = (_answers(model, inputs, has_backward=False)[0] for model in models)
+    if found.shape != expected.shape:  # some predict how long their output is
+        return 1.0
+    is_finite = expected.abs() < 1e30
+    error = (found - expected)[is_finite].norm() / expected[is_finite].norm().clamp(min=1e-30)
+    return float(f"{error:.2g}")
 
 
 def instability(stock: nn.Module, inputs: dict[str, Tensor]) -> float:

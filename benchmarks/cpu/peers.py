@@ -1,4 +1,4 @@
-"""The ways of running BERT on a CPU that fusedformer is compared with, all in float32."""
+"""The ways of running BERT on a CPU that fusedformer is compared with."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,24 +33,24 @@ def load_all(folder: Path) -> dict[str, dict[str, Runner]]:
     stock = AutoModel.from_pretrained(MODEL)
     fused = ff.fuse(AutoModel.from_pretrained(MODEL), skip_padding=True)
     return {
-        "fusedformer": {"skip_padding=True": _pytorch(fused)},
-        "Hugging Face SDPA": {"default": _pytorch(stock)},
+        "fusedformer": {"skip_padding=True": pytorch(fused)},
+        "Hugging Face SDPA": {"default": pytorch(stock)},
         onednn.NAME: {
-            "plain weights": _pytorch(onednn.copy_of(stock)),
-            "prepacked weights": _pytorch(onednn.copy_of(stock, prepacks=True)),
+            "plain weights": pytorch(onednn.copy_of(stock)),
+            "prepacked weights": pytorch(onednn.copy_of(stock, prepacks=True)),
         },
-        "torch.compile": {"static shapes": _pytorch(torch.compile(stock, dynamic=False))},
+        "torch.compile": {"static shapes": pytorch(torch.compile(stock, dynamic=False))},
         "ONNX Runtime": onnx_runtime_settings(MODEL, folder),
-        "OpenVINO": _also_split({"plain graph": _openvino(_export_onnx(MODEL, folder))}),
-        "CTranslate2": {"default": _ctranslate2(folder / "ctranslate2")},
+        "OpenVINO": also_split({"plain graph": openvino_request(export_onnx(MODEL, folder))}),
+        "CTranslate2": {"default": ctranslate2_encoder(MODEL, folder, "float32")},
     }
 
 
 def onnx_runtime_settings(model: str, folder: Path) -> dict[str, Runner]:
-    exported = _export_onnx(model, folder)
-    optimised = _optimise_onnx(exported, AutoConfig.from_pretrained(model))
-    return _also_split(
-        {"plain graph": _onnx_runtime(exported), "fused attention": _onnx_runtime(optimised)}
+    exported = export_onnx(model, folder)
+    optimised = optimise_onnx(exported, AutoConfig.from_pretrained(model))
+    return also_split(
+        {"plain graph": onnx_runtime(exported), "fused attention": onnx_runtime(optimised)}
     )
 
 
@@ -61,7 +61,7 @@ def fastest(settings: dict[str, Runner], batch: Batch) -> tuple[str, Callable[[]
     return name, calls[name]
 
 
-def _also_split(runners: dict[str, Runner]) -> dict[str, Runner]:
+def also_split(runners: dict[str, Runner]) -> dict[str, Runner]:
     return runners | {
         f"{name}, sorted into batches of {size}": partial(_in_sorted_batches, runner, size)
         for name, runner in runners.items()
@@ -88,7 +88,7 @@ def _in_sorted_batches(runner: Runner, size: int, batch: Batch) -> Callable[[], 
     return run
 
 
-def _pytorch(model: Any) -> Runner:
+def pytorch(model: Any) -> Runner:
     return lambda batch: lambda: model(**batch).last_hidden_state
 
 
@@ -101,7 +101,7 @@ class _LastHiddenState(torch.nn.Module):
         return self.model(input_ids, attention_mask).last_hidden_state
 
 
-def _export_onnx(model: str, folder: Path) -> Path:
+def export_onnx(model: str, folder: Path) -> Path:
     """With the older exporter, in whose graph alone ONNX Runtime's optimiser finds attention."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{model.partition('/')[2]}.onnx"
@@ -120,7 +120,7 @@ def _export_onnx(model: str, folder: Path) -> Path:
     return path
 
 
-def _optimise_onnx(exported: Path, config: Any) -> Path:
+def optimise_onnx(exported: Path, config: Any) -> Path:
     """With the fusions of ONNX Runtime's own optimiser for Transformers."""
     path = exported.with_stem(f"{exported.stem}-optimised")
     if not path.exists():
@@ -132,32 +132,33 @@ def _optimise_onnx(exported: Path, config: Any) -> Path:
     return path
 
 
-def _arrays(batch: Batch) -> dict[str, np.ndarray]:
+def arrays(batch: Batch) -> dict[str, np.ndarray]:
     return {name: tensor.numpy() for name, tensor in batch.items()}
 
 
-def _onnx_runtime(path: Path) -> Runner:
+def onnx_runtime(path: Path) -> Runner:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda batch: lambda: session.run(None, _arrays(batch))[0]
+    return lambda batch: lambda: session.run(None, arrays(batch))[0]
 
 
-def _openvino(path: Path) -> Runner:
+def openvino_request(path: Path, precision: str = "f32") -> Runner:
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # the default is bfloat16 where the processor has it
+        "INFERENCE_PRECISION_HINT": precision,  # the default is bfloat16 where the processor has it
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "PERFORMANCE_HINT": "LATENCY",
     }
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return lambda batch: lambda: request.infer(_arrays(batch), share_outputs=True)[0]
+    return lambda batch: lambda: request.infer(arrays(batch), share_outputs=True)[0]
 
 
-def _ctranslate2(folder: Path) -> Runner:
+def ctranslate2_encoder(model: str, exports: Path, precision: str) -> Runner:
+    folder = exports / f"{model.partition('/')[2]}-ctranslate2"
     if not folder.exists():
-        ctranslate2.converters.TransformersConverter(MODEL).convert(str(folder))
+        ctranslate2.converters.TransformersConverter(model).convert(str(folder))
     encoder = ctranslate2.Encoder(
-        str(folder), compute_type="float32", intra_threads=torch.get_num_threads()
+        str(folder), compute_type=precision, intra_threads=torch.get_num_threads()
     )
 
     def prepare(batch: Batch) -> Callable[[], Any]:

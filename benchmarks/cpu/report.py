@@ -12,7 +12,8 @@ from benchmarks.common import RESULTS
 
 ROOT = RESULTS.parents[1]
 OURS = "fusedformer"
-PAGES = "README.md", "docs/benchmarks.md", "docs/architectures.md"
+PAGES = "README.md", "docs/benchmarks.md", "docs/architectures.md", "docs/int8.md"
+PRECISIONS = "float32", "bfloat16", "int8"
 SHARES = {"All": 100, "90% or more": 90, "Half or more": 50, "Under half": 0}
 
 
@@ -32,6 +33,9 @@ def main() -> None:
         "families_bfloat16": families_table(results["families-bfloat16"]),
         "models": models_table(results["models"]),
         "architectures": architectures_text(suites["architectures"]),
+        "int8": int8_table(results["int8"]),
+        "precisions": precisions_table(results["int8"]),
+        "int8_accuracy": accuracy_table(results["int8_accuracy"]),
         "sweep": sweep_table(results["sweep"]),
         "scaling": table(
             list(results["scaling"][0]), (row.values() for row in results["scaling"]), 2
@@ -153,16 +157,63 @@ def models_table(rows: list[dict[str, Any]]) -> str:
     )
 
 
+def precisions_table(rows: list[dict[str, Any]]) -> str:
+    rows = rows[:3]
+    return table(
+        ["bert-base", *(row["workload"].partition(", ")[2] for row in rows), "error"],
+        (
+            [name, *(f"{row['ms'][name]:.0f} ms" for row in rows), f"{rows[0]['error'][name]:.1%}"]
+            for name in PRECISIONS
+        ),
+    )
+
+
+def int8_table(rows: list[dict[str, Any]]) -> str:
+    others = [name for name in rows[0]["ms"] if name not in PRECISIONS]
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        ms, error = row["ms"], row["error"]
+        ratios = (f"{ms[name] / ms['int8']:.2f}× ({error[name]:.0%})" for name in others)
+        return [row["workload"], f"{ms['int8']:.1f} ms ({error['int8']:.1%})", *ratios]
+
+    return table(["model and batch", OURS, *others], map(cells, rows))
+
+
+def accuracy_table(rows: list[dict[str, Any]]) -> str:
+    phrases = {
+        "error": "{:.1%} error",
+        "least_cosine": "pooled cosine at least {:.4f}",
+        "kl": "KL {:.4f}",
+        "same_first": "the same best passage for {:.0%} of queries",
+        "pairs_in_order": "{:.1%} of the top ten's pairs in order",
+    }
+    return table(
+        ["model", "against float32", "seconds to quantise"],
+        (
+            [
+                row["model"].partition("/")[2],
+                ", ".join(text.format(row[key]) for key, text in phrases.items() if key in row),
+                f"{row['seconds']:.1f}",
+            ]
+            for row in rows
+        ),
+        text_columns=2,
+    )
+
+
 def architectures_text(suite: dict[str, Any]) -> str:
     built = [row for row in suite["results"] if "difference" in row]
     unstable = [row["architecture"] for row in built if "instability" in row]
     stable = [row for row in built if "instability" not in row]
+    errors = sorted(row["int8_error"] for row in stable)
     summary = (
         f"Of the {len(suite['results'])} architectures in transformers "
         f"{suite['environment']['transformers']}, {len(built)} can be built small. None raises. "
         f"{len(stable)} agree, to {max(row['difference'] for row in stable):.0e} at worst. The "
         f"other {len(unstable)} cannot be compared, because a change in the last bit of their "
-        f"weights moves their unfused answers by more than the limit: {', '.join(unstable)}."
+        f"weights moves their unfused answers by more than the limit: {', '.join(unstable)}.\n\n"
+        f"After `ff.quantize` none raises either. The median error is {errors[len(errors) // 2]:.1%}"
+        f", and {sum(x > 0.1 for x in errors)} are more than 10% off."
     )
     bands: dict[str, list[str]] = {name: [] for name in SHARES}
     for row in (row for row in built if row["share"] is not None):

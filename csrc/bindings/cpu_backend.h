@@ -23,6 +23,7 @@ class Backend {
     require(tensor.is_cpu(), name, "is on another device");
   }
   static void prepare_output(void* data, Index bytes) { cpu::prepare_output(data, bytes); }
+  static Matrix int8_weight(const Tensor& packed);
 
   Offsets offsets(const char* name, const Tensor& given, Index tokens, Index longest) {
     return checked_offsets_.emplace_back(offsets_from(name, given, tokens, longest)).data();

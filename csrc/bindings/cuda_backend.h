@@ -23,6 +23,7 @@ class Backend final : cuda::Context {
 
   static void require_device(const char* name, const Tensor& tensor);
   static void prepare_output(void*, Index) {}
+  static Matrix int8_weight(const Tensor&) { reject("weights", "in int8 need a CPU"); }
 
   // Reading them would synchronise, so the kernels clamp them.
   Offsets offsets(const char* name, const Tensor& given, Index, Index) {

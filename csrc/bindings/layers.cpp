@@ -13,7 +13,7 @@ struct Code {
     Index kind, weight, bias;
   } norms[4];  // the sublayer's own, the branch's, the queries' and the keys'
   struct Product {
-    Index weight, bias, is_transposed;
+    Index weight, bias, is_transposed, is_int8;
     Index start, stop, parts;  // its outputs are shares `start` to `stop` of `parts`
   } products[4];
 };
@@ -55,20 +55,28 @@ class Weights {
   // Of any number of outputs, if `outputs` is negative.
   Dense dense(const Code::Product& code, Index outputs, Index inputs) const {
     require(code.weight >= 0, "weights", "lack one of a product");
-    Matrix all = argument(code.weight, 2).matrix();
-    if (code.is_transposed) all = all.transposed();
+    const Matrix all = matrix(code);
+    const bool is_int8 = all.dtype == Dtype::kInt8;
     require(code.start >= 0 && code.start < code.stop && code.stop <= code.parts &&
                 all.rows % code.parts == 0,
             "codes", "have a share that does not divide its weight");
     const Index share = all.rows / code.parts, first = code.start * share;
     const Index rows = (code.stop - code.start) * share;
-    require(
-        all.dtype == x_.dtype && all.cols == inputs && rows > 0 && (outputs < 0 || rows == outputs),
-        "weights", "do not fit each other");
-    return {all.row_range(first, rows), vector(code.bias, all.rows).block(0, first, 1, rows)};
+    require((is_int8 || all.dtype == x_.dtype) && all.cols == inputs && rows > 0 &&
+                (outputs < 0 || rows == outputs),
+            "weights", "do not fit each other");
+    return {all.row_range(first, rows), vector(code.bias, all.rows).block(0, first, 1, rows),
+            is_int8 ? first : 0};
   }
 
  private:
+  Matrix matrix(const Code::Product& code) const {
+    if (code.is_int8 && code.weight < std::ssize(tensors_))
+      return Backend::int8_weight(tensors_[code.weight]);
+    const Matrix stored = argument(code.weight, 2).matrix();
+    return code.is_transposed ? stored.transposed() : stored;
+  }
+
   Argument argument(Index place, Index rank) const {
     require(place < std::ssize(tensors_), "codes", "name a weight that is not given");
     const Tensor* tensor = place < 0 ? nullptr : &tensors_[place];

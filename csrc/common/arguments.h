@@ -143,6 +143,7 @@ struct ActivationForward {
 struct Projection {
   Matrix weight;  // (outputs, inputs), with any strides
   Epilogue epilogue;
+  Index first_output = 0;  // where `weight` is some of the rows of an int8 one
 };
 
 // Several products of one input, which is then read once.
@@ -164,6 +165,7 @@ struct ActivationBackward {
 
 struct Dense {
   Matrix weight, bias;
+  Index first_output = 0;
 };
 
 struct Norm {

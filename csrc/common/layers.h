@@ -131,9 +131,13 @@ class LayerLoop {
     runner_.run(Rotary{x, cos, sin, norm.weight, x, norm.eps, norm.weight_offset(), false});
   }
 
-  void multiply(const Matrix& x, const Dense& dense, Epilogue epilogue) {
+  static Projection projection_of(const Dense& dense, Epilogue epilogue) {
     epilogue.bias = dense.bias;
-    const Projection projection{dense.weight, epilogue};
+    return {dense.weight, epilogue, dense.first_output};
+  }
+
+  void multiply(const Matrix& x, const Dense& dense, const Epilogue& epilogue) {
+    const Projection projection = projection_of(dense, epilogue);
     runner_.run(Linear{x, &projection, 1});
   }
 
@@ -156,10 +160,9 @@ class LayerLoop {
                       bool keys) {
     const Matrix q = queries(attention, row, x.rows);
     const Dense* dense = attention.inputs;
-    const Projection all[] = {
-        {dense[0].weight, {q, dense[0].bias}},
-        {dense[1].weight, {per_key(key_, attention, row, x.rows), dense[1].bias}},
-        {dense[2].weight, {per_key(value_, attention, row, x.rows), dense[2].bias}}};
+    const Projection all[] = {projection_of(dense[0], {q}),
+                              projection_of(dense[1], {per_key(key_, attention, row, x.rows)}),
+                              projection_of(dense[2], {per_key(value_, attention, row, x.rows)})};
     runner_.run(Linear{x, query ? all : all + 1, query + 2 * keys});
   }
 

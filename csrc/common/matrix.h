@@ -23,7 +23,8 @@ FF_INLINE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 FF_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 // kAbsent marks an optional argument that was not given. kBool is a mask, read as 0 or -inf.
-enum class Dtype { kAbsent, kFloat32, kBFloat16, kFloat16, kBool };
+// kInt8 is a weight as cpu/int8_weight.h lays it out, which has no strides.
+enum class Dtype { kAbsent, kFloat32, kBFloat16, kFloat16, kBool, kInt8 };
 
 FF_INLINE constexpr Index size_of(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kBool ? 1 : 2;

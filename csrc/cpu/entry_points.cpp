@@ -1,8 +1,11 @@
 #include "cpu/entry_points.h"
 
+#include "cpu/simd.h"
+
 namespace ff::cpu::FF_ISA {
 
 extern const Kernels kKernels{
+    kLanes,
     softmax_forward,
     softmax_backward,
     attention_forward,
@@ -12,6 +15,7 @@ extern const Kernels kKernels{
     rotary,
     linear,
     feed_forward,
+    int8_quantize,
     layers,
     activation_forward,
     activation_backward,

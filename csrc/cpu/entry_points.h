@@ -14,6 +14,7 @@ void add_norm_backward(const AddNormBackward& args);
 void rotary(const Rotary& args);
 void linear(const Linear& args);
 void feed_forward(const FeedForward& args);
+void int8_quantize(const Int8Quantize& args);
 void layers(const Layers& args);
 void activation_forward(const ActivationForward& args);
 void activation_backward(const ActivationBackward& args);

@@ -12,7 +12,16 @@ struct FeedForward {
   Dropout dropout;
 };
 
+// Rows of x as an int8 product sees them. Each row of `values` is as long as the padded depth.
+struct Int8Quantize {
+  Matrix x;
+  const float *shifts, *factors;
+  char* values;
+  float* scales;
+};
+
 struct Kernels {
+  int lanes;
   void (*softmax_forward)(const SoftmaxForward&);
   void (*softmax_backward)(const SoftmaxBackward&);
   void (*attention_forward)(const Attention&);
@@ -22,6 +31,7 @@ struct Kernels {
   void (*rotary)(const Rotary&);
   void (*linear)(const Linear&);
   void (*feed_forward)(const FeedForward&);
+  void (*int8_quantize)(const Int8Quantize&);
   void (*layers)(const Layers&);
   void (*activation_forward)(const ActivationForward&);
   void (*activation_backward)(const ActivationBackward&);

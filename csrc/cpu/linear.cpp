@@ -4,30 +4,14 @@
 
 #include "cpu/activation.h"
 #include "cpu/entry_points.h"
+#include "cpu/int8_linear.h"
 #include "cpu/linear_dots.h"
 #include "cpu/linear_few_rows.h"
 #include "cpu/linear_methods.h"
-#include "cpu/threads.h"
+#include "cpu/rectangles.h"
 
 namespace ff::cpu::FF_ISA {
 namespace {
-
-// The output, cut into one rectangle for each worker: some rows of x, and one of `across` shares of
-// every projection's outputs.
-struct Rectangles {
-  Index down, across;
-  bool is_shared;
-  // For each worker, a cache line that starts with the number of its slabs that have been claimed.
-  Index (*claimed)[8];
-
-  Index count() const { return down * across; }
-  Range rows(Index total, Index worker) const {
-    return share(total, worker / across, down, kLanes);
-  }
-  Range cols(Index total, Index worker, Index unit) const {
-    return share(total, worker % across, across, unit);
-  }
-};
 
 template <class Method>
 class BlockProducts {
@@ -90,38 +74,14 @@ class BlockProducts {
   Index prepared_ = -1;  // the first row of the block that `method_` holds
 };
 
-// A worker's own rectangle, and then what is left of its neighbours'. Slabs are counted through the
-// projections, and then down the blocks of rows. An output's bits do not depend on who computes it.
 template <class Method>
 void multiply_rectangles(const Linear& args, const Rectangles& rectangles, Index worker) {
-  constexpr Index kSlab = Method::kSlab;
-  const Index tallest = round_up(ceil_div(args.x.rows, rectangles.down), kLanes);
-  const Blocking block = Method::blocking(min(args.x.rows, tallest), args.x.cols);
+  const Blocking block = Method::blocking(rectangles.tallest(), args.x.cols);
   BlockProducts<Method> products(args.x, block);
-  for (Index turn = 0; turn < min(rectangles.count(), 1 + kMostNeighbours); ++turn) {
-    const Index owner = (worker + turn) % rectangles.count();
-    const Range rows = rectangles.rows(args.x.rows, owner);
-    Range cols[Linear::kMostProjections];
-    Index slabs_across = 0;
-    for (int i = 0; i < args.count; ++i) {
-      cols[i] = rectangles.cols(args.projections[i].weight.rows, owner, 16);
-      slabs_across += ceil_div(cols[i].size(), kSlab);
-    }
-    const Index slabs = ceil_div(rows.size(), block.rows) * slabs_across;
-    const Index fewest = rectangles.is_shared ? products.fewest_slabs() : slabs;
-    for (Range mine; claim_half(rectangles.claimed[owner][0], slabs, fewest, slabs_across, mine);) {
-      const Index row = rows.begin + mine.begin / slabs_across * block.rows;
-      Index first = mine.begin % slabs_across, last = first + mine.size();
-      for (int i = 0; i < args.count; ++i) {
-        const Range part{cols[i].begin + max(first, 0) * kSlab,
-                         min(cols[i].end, cols[i].begin + last * kSlab)};
-        if (part.size() > 0)
-          products.multiply({row, min(rows.end, row + block.rows)}, args.projections[i], part);
-        first -= ceil_div(cols[i].size(), kSlab);
-        last -= ceil_div(cols[i].size(), kSlab);
-      }
-    }
-  }
+  rectangles.for_each_claim(args, worker, block.rows, Method::kSlab, products.fewest_slabs(),
+                            [&](Range rows, const Projection& projection, Range cols) {
+                              products.multiply(rows, projection, cols);
+                            });
 }
 
 void multiply_pairs(const Linear& args, const Rectangles& rectangles, Index worker) {
@@ -137,7 +97,7 @@ void multiply_pairs(const Linear& args, const Rectangles& rectangles, Index work
 
 template <class Method>
 void multiply_few_rows(const Linear& args, const Rectangles& rectangles, Index worker) {
-  const Range rows = rectangles.rows(args.x.rows, worker);
+  const Range rows = rectangles.rows(worker);
   if (rows.size() == 0) return;
   const Method method(args.x.row_range(rows.begin, rows.size()));
   for (int i = 0; i < args.count; ++i) {
@@ -146,34 +106,8 @@ void multiply_few_rows(const Linear& args, const Rectangles& rectangles, Index w
   }
 }
 
-Index total_outputs(const Linear& args) {
-  Index outputs = 0;
-  for (int i = 0; i < args.count; ++i) outputs += args.projections[i].weight.rows;
-  return outputs;
-}
-
-// Every thread reads its own rows of x and of the weights: cut the output to make those fewest.
-// A short query is thus split by outputs alone, and no weight is read twice.
-Index row_parts(Index rows, Index outputs, Index workers) {
-  const auto cost = [&](Index parts) {
-    return ceil_div(rows, parts) + ceil_div(outputs * parts, workers);
-  };
-  Index best = 1;
-  for (Index parts = 2; parts <= workers; ++parts) {
-    if (workers % parts == 0 && cost(parts) < cost(best)) best = parts;
-  }
-  return best;
-}
-
-}  // namespace
-
-void linear(const Linear& args) {
-  if (args.x.rows == 0) return;
-  const Index outputs = total_outputs(args);
-  const Index tiles = ceil_div(args.x.rows, 16) * ceil_div(outputs, 16);
-  const double cycles = product_cycles(args.x.rows, outputs * args.x.cols);
-  const Index workers = workers_for(cycles, tiles);
-  const Index down = row_parts(args.x.rows, outputs, workers);
+void float_linear(const Linear& args) {
+  const Rectangles rectangles(args, product_cycles(args.x.rows, total_outputs(args) * args.x.cols));
   bool contiguous = true, transposed = true, pairs = has_pairs(args.x);
   for (int i = 0; i < args.count; ++i) {
     contiguous &= args.projections[i].weight.col_stride == 1;
@@ -181,7 +115,7 @@ void linear(const Linear& args) {
     pairs &= has_pairs(args.projections[i].weight);
   }
   // For each output, transposing the results costs a block's height, and the weights their depth.
-  const Index height = min(args.x.rows / down, 384);
+  const Index height = min(rectangles.usual_height(), 384);
   const bool in_place = contiguous && height < max(kLanes, 2 * args.x.cols);
   const bool few_rows = transposed && args.x.rows <= FewRows::kMostRows;
   // Tiles can give a token four lanes only if the depth divides by four.
@@ -192,13 +126,25 @@ void linear(const Linear& args) {
     if (in_place) return pairs ? &multiply_pairs : &multiply_rectangles<WeightsInPlace<false>>;
     return few_rows ? &multiply_few_rows<FewRows> : &multiply_rectangles<WeightsInPanels>;
   }();
-  const bool is_helped = may_be_helped() && !dots && !few_rows && cycles > 16 * kCyclesPerWorker;
-  const Index threads = is_helped ? 2 : workers;
-  const Scratch counters(16 * workers);
-  const Rectangles rectangles{down, workers / down, threads > 1,
-                              reinterpret_cast<Index(*)[8]>(counters.data())};
-  for (Index worker = 0; worker < workers; ++worker) rectangles.claimed[worker][0] = 0;
-  parallel(threads, [&](Index thread) { multiply(args, rectangles, thread % workers); });
+  rectangles.run(!dots && !few_rows, [&](Index worker) { multiply(args, rectangles, worker); });
+}
+
+bool is_int8(const Projection& projection) { return projection.weight.dtype == Dtype::kInt8; }
+
+bool prepare_x_alike(const Projection& a, const Projection& b) {
+  return is_int8(a) == is_int8(b) && (!is_int8(a) || quantize_x_alike(a.weight, b.weight));
+}
+
+}  // namespace
+
+void linear(const Linear& args) {
+  if (args.x.rows == 0) return;
+  for (int first = 0, last = 0; first < args.count; first = last) {
+    const Projection& leader = args.projections[first];
+    while (++last < args.count && prepare_x_alike(leader, args.projections[last])) {
+    }
+    (is_int8(leader) ? int8_linear : float_linear)({args.x, &leader, last - first});
+  }
 }
 
 }  // namespace ff::cpu::FF_ISA

@@ -1,12 +1,12 @@
-// One register of floats, through the compiler's vector extensions. With convert.h, this is the
-// only place that knows which instruction set is being compiled.
+// One register of floats, through the compiler's vector extensions. With convert.h and int8_dot.h,
+// this is the only place that knows which instruction set is being compiled.
 #pragma once
 
 #include <utility>
 
 #include "common/matrix.h"
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -170,6 +170,10 @@ constexpr int odd_groups(int i) {
 template <int Span>
 constexpr int swapped_groups(int i) {
   return i ^ Span;
+}
+template <int Half>
+constexpr int interleaved(int i) {
+  return i % 2 * kLanes + Half * kLanes / 2 + i / 2;
 }
 
 // One butterfly stage of a transpose: swaps a's odd groups of `Span` lanes with b's even ones.

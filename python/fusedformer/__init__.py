@@ -7,6 +7,7 @@ from fusedformer.backends import backend, hopper_products
 from fusedformer.backends.cpu import instruction_set
 from fusedformer.models.explain import explain
 from fusedformer.models.fuse import fuse, unfuse
+from fusedformer.models.quantize import quantize
 from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm
 from fusedformer.ops.attention import attention
 from fusedformer.ops.feed_forward import feed_forward
@@ -26,6 +27,7 @@ __all__ = [
     "instruction_set",
     "linear",
     "nn",
+    "quantize",
     "softmax",
     "unfuse",
     "varlen_attention",

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import fusedformer as ff
-from conformance import kernel_calls
+from conformance import assert_same_but_for_a_step, kernel_calls
 
 # Written by 0.2.0, with torch 2.14, transformers 5.27 and sentence-transformers 6.3.
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
+# Quantised models, written with the same versions.
+FORMAT_2 = FORMAT_1.with_name("format-2")
 # The tokens that the first kernel was given.
 TOKENS = {
     "bert-classifier": 12,
@@ -25,8 +27,8 @@ TOKENS = {
 }
 
 
-def load(name):
-    return pickle.loads(gzip.decompress((FORMAT_1 / f"{name}.pickle.gz").read_bytes()))
+def load(name, folder=FORMAT_1):
+    return pickle.loads(gzip.decompress((folder / f"{name}.pickle.gz").read_bytes()))
 
 
 @torch.no_grad()
@@ -51,3 +53,14 @@ def test_a_stored_model_can_be_unfused(name):
         out = repeat_call(ff.unfuse(stored["model"]), stored)
     torch.testing.assert_close(out, stored["expected"])
     assert not calls
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "sequential"])
+def test_a_stored_quantised_model_gives_what_it_gave_and_refuses_what_it_refused(name):
+    stored = load(name, FORMAT_2)
+    with kernel_calls() as calls:
+        assert_same_but_for_a_step(repeat_call(stored["model"], stored), stored["expected"])
+    assert {"layer", "int8_linear"} & dict(calls).keys()
+    for refused in (stored["model"].train, stored["model"].state_dict):
+        with pytest.raises(RuntimeError, match="quantize"):
+            refused()

@@ -194,6 +194,14 @@ def kernel_calls():
             calls.append((name, tuple(event.input_shapes[0])))
 
 
+def assert_same_but_for_a_step(found, expected):
+    """For int8. Float rounding now and then moves one input by a step, which then redraws the
+    rounding of all that follows in its sample."""
+    errors = (found - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+    assert errors.min() < 1e-4
+    assert errors.max() < 0.05
+
+
 def randomize(module):
     """Fresh biases and norms are zeros and ones, which would hide a mix-up among them."""
     with torch.no_grad():

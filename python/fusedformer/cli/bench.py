@@ -13,12 +13,14 @@ from rich.progress import track
 from rich.table import Column, Table
 
 import fusedformer as ff
+from fusedformer.cli import precisions
 from fusedformer.cli.cases import Case, model_cases, op_cases
 from fusedformer.cli.errors import fail, require_extra
 from fusedformer.cli.info import devices, environment
 from fusedformer.cli.memory import peak_bytes
 from fusedformer.cli.texts import choose_texts
 from fusedformer.cli.timing import race
+from fusedformer.ops.arguments import ArgumentError
 from fusedformer.reference.tolerance import largest_error
 
 _FOR_MODEL = "With MODEL"
@@ -66,20 +68,21 @@ def bench(
         Path | None, typer.Option(help="Also draw them, as .png, .svg or .pdf.")
     ] = None,
 ) -> None:
-    """Say what fusing would give MODEL. Without one, time the ops and bert-base on the CPU."""
+    """Say what fusing and quantising would give MODEL. Without one, time the ops and bert-base."""
     _check_outputs(texts, json_path, chart)
     place = {str(known): known for known in devices()}.get("cuda:0" if device == "cuda" else device)
     if place is None:
         fail(f"there is no device {device!r}; choose from {', '.join(map(str, devices()))}")
     torch.manual_seed(0)
+    fused = None
     if model is not None:
-        cases, explain = _user_cases(
+        cases, fused = _user_cases(
             model, texts, encoding, batch_size, getattr(torch, dtype.value), place, skip_padding
         )
     elif texts is not None or skip_padding or place.type != "cpu":
         fail("--texts, --skip-padding and --device need a MODEL")
     else:
-        cases, explain = _own_cases(getattr(torch, dtype.value), ops, models), ""
+        cases = _own_cases(getattr(torch, dtype.value), ops, models)
     if not (cases := [case for case in cases if only in f"{case.name} {case.size}"]):
         fail(f"no case matches {only!r}")
 
@@ -87,8 +90,10 @@ def bench(
     progress = track(cases, "Timing", console=Console(stderr=True), transient=True)
     results = [_measure(case, rounds, place, with_memory=model is not None) for case in progress]
     _print(results)
-    if explain:
-        typer.echo(f"\n{explain}")
+    if fused is not None:
+        if place.type == "cpu" and dtype is Dtype.float32:
+            _add_precisions(results, cases, fused, skip_padding or None, rounds)
+        typer.echo(f"\n{ff.explain(fused)}")
     try:
         if json_path is not None:
             report = {"environment": environment(), "dtype": dtype.value, "results": results}
@@ -124,7 +129,7 @@ def _user_cases(
     dtype: torch.dtype,
     device: torch.device,
     skip_padding: bool,
-) -> tuple[list[Case], str]:
+) -> tuple[list[Case], torch.nn.Module]:
     texts = choose_texts(path, batch_size, encoding)
     require_extra("bench MODEL", "transformers")
     from fusedformer.cli.user_model import UserModel
@@ -134,7 +139,29 @@ def _user_cases(
         model = UserModel(name, dtype, device, skip_padding)
     if path is not None and not model.takes_text:
         fail(f"{name!r} does not take text")
-    return list(model.cases(texts)), ff.explain(model.fused)
+    return list(model.cases(texts)), model.fused
+
+
+def _add_precisions(
+    results: list[dict[str, Any]],
+    cases: list[Any],
+    fused: torch.nn.Module,
+    skip_padding: bool | None,
+    rounds: int,
+) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(fuse|quantize) found no")
+        try:
+            models = precisions.in_each_precision(fused, skip_padding)
+        except ArgumentError as error:
+            typer.echo(f"\nOther precisions are left out: {error}")
+            return
+    console = Console(stderr=True)
+    for row, case in zip(
+        results, track(cases, "Timing", console=console, transient=True), strict=True
+    ):
+        row["precisions"] = precisions.compare(models, case.run, row["eager_ms"], rounds)
+    precisions.show(results)
 
 
 def _own_cases(dtype: torch.dtype, ops: bool, models: bool) -> list[Case]:

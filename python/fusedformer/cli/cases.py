@@ -20,6 +20,8 @@ class Case:
     size: str
     eager: Callable[[], Tensor]
     fused: Callable[[], Tensor]
+    # The same call, for any version of the model.
+    run: Callable[[Any], Tensor] | None = None
 
 
 def op_cases(dtype: torch.dtype) -> Iterator[Case]:

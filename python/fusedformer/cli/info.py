@@ -33,6 +33,7 @@ def environment() -> dict[str, str]:
             name if ok else f"{name} (not on this processor)" for name, ok in sets.items()
         ),
         "in use": extension.active_instruction_set(),
+        "int8 dot product": "yes" if extension.uses_int8_dot() else "no",
         "forced backend": backends.forced or "none",
     }
     facts["triton"] = version("triton") if backends.HAS_TRITON else "not installed"

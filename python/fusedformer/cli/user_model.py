@@ -1,6 +1,5 @@
 """Loading a user's model, and calling it as its users would."""
 
-import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 import fusedformer as ff
 from fusedformer.cli.cases import Case
 from fusedformer.cli.errors import fail, require_extra
+from fusedformer.cli.precisions import sharing_weights
 
 _NEW_TOKENS = 16
 _MOST_TOKENS = 512
@@ -32,9 +32,7 @@ class UserModel:
         except (OSError, ValueError, SafetensorError) as error:
             fail(f"cannot load {name!r} as a folder or a hub name: {str(error).splitlines()[0]}")
         self.stock = self.stock.to(device, dtype if self.is_sentence_encoder else None).eval()
-        # The two share their weights, so this takes no more memory than one.
-        shared = {id(weight): weight for weight in self.stock.parameters()}
-        self.fused = ff.fuse(copy.deepcopy(self.stock, shared), skip_padding=skip_padding or None)
+        self.fused = ff.fuse(sharing_weights(self.stock), skip_padding=skip_padding or None)
 
     def _load(self, dtype: torch.dtype) -> None:
         config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
@@ -64,7 +62,7 @@ class UserModel:
         for batch in [[median], texts][: 1 + (len(texts) > 1)]:
             size = f"batch of {len(batch)}"
             for name, run in self._calls(batch):
-                yield Case(name, size, partial(run, self.stock), partial(run, self.fused))
+                yield Case(name, size, partial(run, self.stock), partial(run, self.fused), run)
 
     def _calls(self, texts: list[str]) -> Iterator[tuple[str, Callable[[Any], Tensor]]]:
         if self.is_sentence_encoder:
@@ -85,8 +83,11 @@ class UserModel:
             )
         mask = inputs.get("attention_mask")
 
+        def inputs_for(model: Any) -> dict[str, Tensor]:
+            return inputs if self.takes_text else {k: x.to(model.dtype) for k, x in inputs.items()}
+
         def forward(model: Any) -> Tensor:
-            out: Tensor = model(**inputs, **start)[0]
+            out: Tensor = model(**inputs_for(model), **start)[0]
             if mask is None or start or out.shape[:2] != mask.shape:
                 return out
             # `skip_padding` changes what lies at the padding. A vocabulary's scores are many.
@@ -105,7 +106,7 @@ class UserModel:
             }
             yield (
                 f"generate {_NEW_TOKENS} tokens",
-                lambda model: model.generate(**inputs, **options),
+                lambda model: model.generate(**inputs_for(model), **options),
             )
 
     def _decodes(self) -> bool:

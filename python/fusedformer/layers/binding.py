@@ -7,6 +7,7 @@ from torch import nn
 from fusedformer.layers.activations import activation_name
 from fusedformer.layers.description import Dense, Dropout, Norm, Opaque, Projection, Scale
 from fusedformer.layers.inspection import has_own_tensors, is_observed, is_plain, is_stock
+from fusedformer.layers.int8_weight import Int8Weight
 from fusedformer.layers.norms import as_norm
 
 _DINOV2 = "transformers.models.dinov2.modeling_dinov2"
@@ -15,8 +16,13 @@ _DINOV2 = "transformers.models.dinov2.modeling_dinov2"
 def projection(module: Any) -> Projection:
     is_transposed = is_stock(module, "transformers.pytorch_utils", ("Conv1D",))
     if (is_transposed or is_plain(module, nn.Linear)) and not has_own_tensors(module):
-        return Dense(module, is_transposed=is_transposed)
+        return dense(module, is_transposed=is_transposed)
     return opaque(module)
+
+
+def dense(module: nn.Module, **fields: Any) -> Dense:
+    leaf = Dense(module, **fields)
+    return leaf._replace(is_int8=isinstance(module._parameters.get(leaf.names[0]), Int8Weight))
 
 
 def norm(module: Any) -> Norm | Opaque:

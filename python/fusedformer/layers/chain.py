@@ -36,6 +36,13 @@ class Chain:
         ]
 
     @cached_property
+    def _suits_one_node(self) -> list[bool]:
+        return [
+            suits and not self._is_chunked and not any(getattr(x, "is_int8", False) for x in leaves)
+            for suits, leaves in zip(self._has_only_kernels, self._leaves, strict=True)
+        ]
+
+    @cached_property
     def _has_dropout(self) -> list[bool]:
         return list(map(has_dropout, self.layers))
 
@@ -78,7 +85,7 @@ class Chain:
             if pools and index == len(self.layers) - 1:
                 context = context.pooling(pools)
             out = None
-            if is_plain and self._has_only_kernels[index] and not self._is_chunked:
+            if is_plain and self._suits_one_node[index]:
                 out = run_as_one_node(
                     layer, self._leaves[index], x, context, self._has_dropout[index]
                 )

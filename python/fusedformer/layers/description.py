@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fusedformer.ops.int8_linear import Int8Rows
+
 
 class Opaque(NamedTuple):
     """A module or function that has to be called: it has a hook, an adapter or unknown code."""
@@ -30,15 +32,28 @@ class Dense(NamedTuple):
     is_transposed: bool = False  # the weight is stored as (inputs, outputs)
     # (1, 3, 3) is the last two thirds of the outputs.
     share: tuple[int, int, int] = (0, 1, 1)
+    is_int8: bool = False
 
     def read(self) -> tuple[Tensor, Tensor | None]:
         weight, bias = _read(self.module, *self.names)
         weight = weight.t() if self.is_transposed else weight
-        start, stop, parts = self.share
-        if parts == 1:
+        if self.share[2] == 1:
             return weight, bias
-        rows = slice(weight.shape[0] * start // parts, weight.shape[0] * stop // parts)
+        rows = self._rows(weight.shape[0])
         return weight[rows], None if bias is None else bias[rows]
+
+    def read_int8(self) -> tuple[Int8Rows, Tensor | None]:
+        weight, bias = _read(self.module, *self.names)
+        whole: Int8Rows = weight.rows
+        if self.share[2] == 1:
+            return whole, bias
+        rows = self._rows(whole.outputs)
+        part = whole._replace(first=rows.start, outputs=rows.stop - rows.start)
+        return part, None if bias is None else bias[rows]
+
+    def _rows(self, outputs: int) -> slice:
+        start, stop, parts = self.share
+        return slice(outputs * start // parts, outputs * stop // parts)
 
     def split(self, count: int) -> list["Dense"]:
         start, stop, parts = self.share

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, fx, nn
 
+from fusedformer.layers.inference_only import MayBeQuantized
 from fusedformer.layers.inspection import global_observer
 from fusedformer.layers.provenance import foreign_code_behind
 from fusedformer.ops.tracing import PLAIN_TENSORS, TRACED_TENSORS, Function
@@ -13,7 +14,7 @@ from fusedformer.ops.tracing import PLAIN_TENSORS, TRACED_TENSORS, Function
 _ORDINARY = (*PLAIN_TENSORS, *TRACED_TENSORS)
 
 
-class DropIn(nn.Module):
+class DropIn(MayBeQuantized):
     """Mixed in front of the class `stock`."""
 
     stock: ClassVar[Any]

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as module_globals
 
+from fusedformer.layers.int8_weight import Int8Weight
 from fusedformer.layers.provenance import foreign_code
 from fusedformer.ops import tracing
 
@@ -15,7 +16,7 @@ from fusedformer.ops import tracing
 _IDLE_HOOKS = ("transformers.utils.output_capturing",)
 # FSDP's hooks gather weights. They must run, but do not look at the activations.
 _BLIND_HOOKS = (*_IDLE_HOOKS, "torch.distributed.fsdp")
-_ORDINARY_WEIGHTS = (*tracing.PLAIN_TENSORS, *tracing.TRACED_TENSORS)
+_ORDINARY_WEIGHTS = (*tracing.PLAIN_TENSORS, *tracing.TRACED_TENSORS, Int8Weight)
 
 
 def is_hooked(module: nn.Module, harmless: tuple[str, ...] = _IDLE_HOOKS) -> bool:

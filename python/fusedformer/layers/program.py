@@ -5,6 +5,7 @@ it on a GPU. csrc/bindings/layers.cpp decodes what is encoded here.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter, getitem
 from typing import Any
@@ -24,14 +25,17 @@ from fusedformer.layers.description import (
     Sublayer,
     leaves_of,
 )
+from fusedformer.layers.int8_weight import Int8Weight
 from fusedformer.ops.arguments import ACTIVATION_CODES
 from fusedformer.ops.direct import direct_kernels
+from fusedformer.ops.int8_linear import without_backward
 from fusedformer.ops.tracing import PLAIN_TENSORS
 
 _SELF_ATTENTION, _CROSS_ATTENTION, _FEED_FORWARD = range(3)
 _ABSENT = -1
 # Ctrl-C takes effect between calls, so one is kept to about a second on two cores.
 _MOST_MULTIPLY_ADDS, _MOST_LAYERS = 1 << 36, 128
+_READABLE = (*PLAIN_TENSORS, Int8Weight, type(None))
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -45,6 +49,7 @@ class Program:
         self._tables: list[dict[str, Any]] = []
         self._names: list[str] = []
         self._places: dict[tuple[int, str], int] = {}
+        self._int8_places: list[int] = []
         self._starts, codes, numbers = [0], [], []
         for layer in layers:
             for sublayer in layer.sublayers:
@@ -66,7 +71,10 @@ class Program:
         self._weights_in_layer = sum(x.numel() for x in self.weights()) // len(layers)
 
     def weights(self) -> list[Tensor]:
-        return list(map(getitem, self._tables, self._names))
+        weights = list(map(getitem, self._tables, self._names))
+        for place in self._int8_places:
+            weights[place] = weights[place].rows.packed
+        return weights
 
     def _encode(self, sublayer: Sublayer) -> tuple[list[int], list[float]]:
         body: Any = sublayer.body
@@ -93,9 +101,9 @@ class Program:
                 code += NormKind.RMS if norm.kind is NormKind.T5 else norm.kind, *self._enter(norm)
         for dense in products:
             code += (
-                (_ABSENT, _ABSENT, False, 0, 1, 1)
+                (_ABSENT, _ABSENT, False, False, 0, 1, 1)
                 if dense is None
-                else (*self._enter(dense), dense.is_transposed, *dense.share)
+                else (*self._enter(dense), dense.is_transposed, dense.is_int8, *dense.share)
             )
         return code, [scale, *(0.0 if norm is None else norm.eps for norm in norms)]
 
@@ -103,7 +111,7 @@ class Program:
         """The places of a leaf's weight and bias."""
         table, places = leaf.module._parameters, []
         for name in leaf.names:
-            if name is not None and type(table.get(name, ...)) not in (*PLAIN_TENSORS, type(None)):
+            if name is not None and type(table.get(name, ...)) not in _READABLE:
                 raise Unsupported
             if name is None or table[name] is None:
                 places.append(_ABSENT)
@@ -112,6 +120,8 @@ class Program:
             if places[-1] == len(self._tables):
                 self._tables.append(table)
                 self._names.append(name)
+                if isinstance(table[name], Int8Weight):
+                    self._int8_places.append(places[-1])
         return places
 
     def run(
@@ -119,13 +129,19 @@ class Program:
     ) -> Tensor | None:
         """None where this does not apply. There is one of `masks` for each layer, or for all."""
         memory, weights = context.memory, self.weights()
-        if torch.is_grad_enabled() and any(map(_requires_grad, weights)):
-            return None
+        if torch.is_grad_enabled():
+            if self._int8_places:
+                run = partial(self.run, x, context, masks, pools)
+                return without_backward(run, x, memory, *weights)
+            if any(map(_requires_grad, weights)):
+                return None
         inputs = _Inputs(x, context.memory_mask if self._reads_memory else None)
         rows = list(map(inputs.encode, masks))
         kernels = direct_kernels("linear", x, memory, *inputs.tensors)
-        if kernels is None or not kernels.suits_layers(
-            x, self._first_projection.read()[0], self._widest_head
+        first_product = self._first_projection
+        if kernels is None or not (
+            first_product.is_int8
+            or kernels.suits_layers(x, first_product.read()[0], self._widest_head)
         ):
             return None
         if not x.is_cpu:

@@ -23,6 +23,7 @@ from fusedformer.layers.disentangled import queries_and_bias
 from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm, drop
 from fusedformer.ops.attention import attend_in_any_layout
 from fusedformer.ops.feed_forward import feed_forward
+from fusedformer.ops.int8_linear import int8_linear
 from fusedformer.ops.linear import linear
 from fusedformer.ops.qkv import qkv
 from fusedformer.ops.rotary import rotary
@@ -37,11 +38,13 @@ class Steps:
         if isinstance(leaf, Opaque):
             return _activate(leaf.module(x), activation)
         if isinstance(activation, Opaque):
-            return activation.module(linear(x, *leaf.read()))
+            return activation.module(self.project(x, leaf))
+        if leaf.is_int8:
+            return int8_linear(x, *leaf.read_int8(), activation)
         return linear(x, *leaf.read(), activation)
 
     def project_all(self, x: Tensor, leaves: Sequence[Any]) -> Sequence[Tensor]:
-        if len(leaves) == 3 and all(isinstance(leaf, Dense) for leaf in leaves):
+        if len(leaves) == 3 and all(map(_is_float, leaves)):
             return qkv(x, *leaves[0].read(), *leaves[1].read(), *leaves[2].read())
         return [self.project(x, leaf) for leaf in leaves]
 
@@ -122,8 +125,9 @@ class Steps:
 
     def feed_forward(self, x: Tensor, body: FeedForward) -> Tensor:
         expand, activation, dropout, contract, up = body[:5]
-        if not any(isinstance(part, Opaque) for part in body[:5]):
-            parts: Any = body
+        parts: Any = body
+        has_only_kernels = not any(isinstance(part, Opaque) for part in body[:5])
+        if has_only_kernels and not (parts.expand.is_int8 or parts.contract.is_int8):
             (w1, b1), (w2, b2) = parts.expand.read(), parts.contract.read()
             w_up, b_up = (None, None) if up is None else parts.up.read()
             if w2.dtype == w1.dtype and b_up is None:
@@ -133,6 +137,9 @@ class Steps:
         if body.is_stacked:
             hidden, gate = self.project(x, expand).chunk(2, -1)
             hidden = _activate(hidden, activation) * gate
+        elif has_only_kernels and up is not None and parts.expand.is_int8:
+            rows, bias = parts.expand.read_int8()
+            hidden = int8_linear(x, rows, bias, parts.activation, self.project(x, up))
         else:
             hidden = self.project(x, expand, activation)
             hidden = hidden if up is None else hidden * self.project(x, up)
@@ -188,6 +195,10 @@ class Steps:
 
     def pool(self, x: Tensor, context: Context) -> Tensor:
         return context.pooled(x)
+
+
+def _is_float(leaf: Projection) -> bool:
+    return isinstance(leaf, Dense) and not leaf.is_int8
 
 
 def _activate(x: Tensor, activation: str | Opaque | None) -> Tensor:

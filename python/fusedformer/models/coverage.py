@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fusedformer.layers.description import Dense, Leaf, Opaque, leaves_of
+from fusedformer.layers.description import Dense, Layer, Leaf, Opaque, leaves_of
 from fusedformer.layers.drop_in import DropIn
 from fusedformer.layers.inspection import global_observer, has_own_tensors
 from fusedformer.layers.provenance import foreign_code
 from fusedformer.models.attention import call_obstacle
+from fusedformer.models.bound_layer import BoundLayer
 from fusedformer.models.families.paths import find
 from fusedformer.models.heads import FusedTokenHead
 from fusedformer.models.interception import FusedCaller
@@ -46,12 +47,22 @@ def leaves_in(module: Any) -> list[Leaf] | str | None:
         )
     if isinstance(module, FusedTokenHead):
         return bound if isinstance(bound := module.bind(), str) else list(leaves_of(bound))
-    cross = module._description.cross_attention
-    memory = find(module, cross.module) if cross is not None else None
-    layer = module.bound({"encoder_hidden_states": memory})
-    if isinstance(layer, str):
+    if isinstance(layer := _bound_whole(module), str):
         return layer
     return call_obstacle(layer.traits, {}) or list(leaves_of(layer.chain.layers[0]))
+
+
+def layer_of(module: Any) -> Layer | None:
+    if isinstance(module, TorchLayer):
+        return module.describe()
+    bound = _bound_whole(module) if isinstance(module, FusedLayer) else None
+    return bound.chain.layers[0] if isinstance(bound, BoundLayer) else None
+
+
+def _bound_whole(module: FusedLayer) -> BoundLayer | str:
+    cross = module._description.cross_attention
+    memory = find(module, cross.module) if cross is not None else None
+    return module.bound({"encoder_hidden_states": memory})
 
 
 def parts_of_fused_layers(modules: list[nn.Module]) -> set[nn.Module]:
@@ -126,7 +137,7 @@ def _matrix_weights(module: Any) -> int:
         return module.embed_dim * (module.embed_dim + module.kdim + module.vdim)
     # A quantized weight is packed, or has another shape. An adapter has a module for its own.
     if hasattr(module, "in_features") and not hasattr(module, "base_layer"):
-        return module.in_features * getattr(module, "out_features", 0)
+        return int(module.in_features * getattr(module, "out_features", 0))
     # A mixture of experts keeps its matrices in one parameter for each projection.
     own = module._parameters.items()
     matrices = (x for name, x in own if name == "weight" or name.endswith("_proj"))

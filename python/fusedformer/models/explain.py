@@ -9,6 +9,7 @@ from torch import nn
 
 from fusedformer import backends
 from fusedformer.layers.description import Opaque
+from fusedformer.layers.int8_weight import Int8Weight
 from fusedformer.models.coverage import leaves_in, products, share_fused
 from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families.schema import DisentangledModel, Generator, PoolingHead
@@ -73,6 +74,8 @@ def _coverage(model: nn.Module) -> Iterator[str]:
     if (share := share_fused(model)) is None:
         return
     yield f"{share:g}% of the weights in products run on fused kernels."
+    if count := sum(x.numel() for x in model.parameters() if isinstance(x, Int8Weight)):
+        yield f"{count:,} of its {sum(x.numel() for x in model.parameters()):,} weights are int8."
     if share < 100:
         yield "The rest run on torch:"
         yield from _grouped((x.name, x.reason) for x in products(model) if x.reason is not None)

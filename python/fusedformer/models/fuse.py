@@ -11,6 +11,7 @@ from torch.torch_version import TorchVersion
 
 from fusedformer import backends
 from fusedformer.layers.drop_in import DropIn
+from fusedformer.layers.inference_only import first_int8_weight
 from fusedformer.layers.inspection import output_collector
 from fusedformer.layers.memo import forget
 from fusedformer.layers.provenance import is_own_method
@@ -32,6 +33,7 @@ from fusedformer.models.sentence_encoder import FusedSentenceEncoder, library_na
 from fusedformer.models.stack import FusedStack
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
 from fusedformer.ops.arguments import invalid
+from fusedformer.ops.int8_linear import refuse
 
 Model = TypeVar("Model")
 
@@ -160,6 +162,8 @@ def _surrounds_fused_encoder(module: nn.Module) -> bool:
 
 def unfuse(model: Model) -> Model:
     """Undoes `fuse`, in place, and returns the model."""
+    if first_int8_weight(module_of(model)) is not None:
+        refuse("unfuse")
     stock = {ours: theirs for theirs, ours in DROP_INS.items()}
     for module in module_of(model).modules():
         cls, state = type(module), vars(module)

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from fusedformer.layers.drop_in import twin_of
+from fusedformer.layers.inference_only import MayBeQuantized
 from fusedformer.layers.provenance import foreign_code_behind
 from fusedformer.models.families import BY_MODULE
 from fusedformer.models.families.schema import Family
@@ -61,7 +62,7 @@ class Fused:
         return _blank, (self._mixin, self.original), state
 
 
-class FusedModule(Fused, nn.Module):
+class FusedModule(Fused, MayBeQuantized):
     pass
 
 

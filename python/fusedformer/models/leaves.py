@@ -5,6 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedformer.layers.int8_weight import Int8Weight
 from fusedformer.layers.norms import as_norm
 from fusedformer.layers.provenance import source_module
 from fusedformer.layers.steps import STEPS
@@ -12,6 +13,7 @@ from fusedformer.models import functions
 from fusedformer.models.fused_module import FusedAlone
 from fusedformer.models.interception import outside_interception
 from fusedformer.ops import tracing
+from fusedformer.ops.int8_linear import int8_linear
 
 _UNPATCHED = {
     cls.forward for cls in (nn.Linear, nn.LayerNorm) if source_module(cls.forward) == cls.__module__
@@ -54,6 +56,8 @@ class FusedProjection(FusedLeaf):
         own = self._parameters
         if (weight := own.get("weight")) is None or "bias" not in own:
             return None
+        if isinstance(weight, Int8Weight):
+            return int8_linear(x, weight.rows, own["bias"]) if type(x) is Tensor else None
         if self.original is nn.Linear:
             return functions.linear(x, weight, own["bias"])
         return (

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedformer.layers.description import Attention, Dense
+from fusedformer.layers.binding import dense
+from fusedformer.layers.description import Attention
 from fusedformer.layers.drop_in import DropIn, instead_of
 from fusedformer.layers.inspection import has_own_tensors, is_plain
 from fusedformer.ops.arguments import ArgumentError, invalid
@@ -70,8 +71,8 @@ class MultiheadAttention(DropIn, nn.MultiheadAttention):
             return None
         shares = ((0, 1, 3), (1, 3, 3)) if reads_memory else ((0, 1, 1),)
         return Attention(
-            tuple(Dense(self, ("in_proj_weight", "in_proj_bias"), share=x) for x in shares),
-            Dense(self.out_proj),
+            tuple(dense(self, names=("in_proj_weight", "in_proj_bias"), share=x) for x in shares),
+            dense(self.out_proj),
             self.head_dim,
             self.head_dim**-0.5,
             self.dropout if self.training else 0.0,
