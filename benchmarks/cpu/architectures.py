@@ -35,8 +35,8 @@ def main(
         if not only or kind in only:
             row: dict[str, Any] = {"architecture": kind}
             if (built := build(name)) is not None:
-                row |= {"difference": difference(*built), "share": share(built[0])}
                 row["int8_error"] = int8_error(*built)
+                row |= {"difference": difference(*built), "share": share(built[0])}
                 if not row["difference"] <= LARGEST_DIFFERENCE:
                     row["instability"] = instability(*built)
             results.append(row)

@@ -31,8 +31,17 @@ struct UnsignedInputs : SignedInputs {
   }
 };
 
-// Without this, GCC reorders a tile's additions and spills their terms.
-FF_INLINE Bits pinned(Bits sum) { return bit_cast<Bits>(rounded(bit_cast<Vec>(sum))); }
+// As assembly, because GCC otherwise reorders a tile's additions and spills its sums.
+FF_INLINE Bits accumulate(Bits sum, Bits term) {
+#if defined(__AVX2__)
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term));
+#elif defined(__x86_64__)
+  asm("paddd %1, %0" : "+x"(sum) : "x"(term));
+#else
+  sum += term;
+#endif
+  return sum;
+}
 
 // The lanes' even or odd bytes, each widened to a signed or an unsigned 16 bits.
 template <class Wide, int Odd>
@@ -95,7 +104,7 @@ struct PlainDot : SignedInputs {
 #else
     const auto pairs = _mm256_maddubs_epi16(bit_cast<__m256i>(weights), bit_cast<__m256i>(x[0]));
 #endif
-    return pinned(sum + pair_products(bit_cast<Bits>(pairs), Bits{} + 0x10001u));
+    return accumulate(sum, pair_products(bit_cast<Bits>(pairs), Bits{} + 0x10001u));
   }
 };
 #elif defined(__aarch64__)
@@ -130,7 +139,7 @@ struct PlainDot : SignedInputs {
   static FF_INLINE Bits add(Bits sum, const Bits (&x)[2], Bits weights) {
     const Bits even = bit_cast<Bits>(widened_bytes<Uint16s, 0>(weights));
     const Bits odd = bit_cast<Bits>(widened_bytes<Uint16s, 1>(weights));
-    return pinned(pinned(sum + pair_products(x[0], even)) + pair_products(x[1], odd));
+    return accumulate(accumulate(sum, pair_products(x[0], even)), pair_products(x[1], odd));
   }
 };
 using NativeDot = PlainDot;

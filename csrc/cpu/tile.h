@@ -53,8 +53,9 @@ void multiply_tiles(const Matrix& a, Block b, Index cols, Block c, bool accumula
 void multiply_tiles(const Matrix& a, Block b, Index lanes, Block c, bool accumulate,
                     Prefetcher* prefetcher, bool quads, bool pairs);
 
-// How often those two call the prefetcher, for a b of `depth` rows.
-inline constexpr Index kRowsPerPrefetch = 4;
+// How often those two call the prefetcher, for a b of `depth` rows. A tile of 12 sums takes so few
+// cycles a step that calling it every fourth one would cost 4%.
+inline constexpr Index kRowsPerPrefetch = kTileVectors > 2 ? 4 : 16;
 FF_INLINE Index prefetch_steps(Index rows, Index depth, Index cols) {
   return ceil_div(rows, kTileRows) * ceil_div(cols, kTileCols) * (depth / kRowsPerPrefetch);
 }

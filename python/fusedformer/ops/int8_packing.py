@@ -13,9 +13,8 @@ from fusedformer.reference.int8 import Quantized, depth_for, gain
 
 MOST_INPUTS = 1 << 17
 _LINE, _PANEL = 64, 16
-# Of the mean. A channel with a small weight in its norm often has huge values before it: trusting
-# weights down to a tenth raises BERT's error by a seventh.
-_LEAST_SHARE = 0.5
+# Of the mean, so that a weight of zero divides nothing.
+_LEAST_SHARE = 0.1
 
 
 def balance(weights: Sequence[Tensor], spread: Tensor) -> Tensor:
