@@ -193,7 +193,7 @@ def accuracy_table(rows: list[dict[str, Any]]) -> str:
             [
                 row["model"].partition("/")[2],
                 ", ".join(text.format(row[key]) for key, text in phrases.items() if key in row),
-                f"{row['seconds']:.1f}",
+                f"{row['seconds']:.2f}",
             ]
             for row in rows
         ),

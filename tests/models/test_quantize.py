@@ -198,6 +198,12 @@ def test_a_pickle_runs_on_every_instruction_set():
             assert torch.equal(pickle.loads(stored)(x), expected)
 
 
+def test_a_pool_of_processes(tmp_path):
+    model = ff.quantize(sentence_encoder(tmp_path))
+    found = model.encode(TEXTS, device=["cpu", "cpu"], convert_to_tensor=True)
+    assert_same_but_for_a_step(found, model.encode(TEXTS, convert_to_tensor=True))
+
+
 def test_the_float_weights_are_freed_and_so_is_the_model():
     model = pair("BertModel", hidden_size=768, intermediate_size=3072, num_hidden_layers=1)[0]
     first_output(model)

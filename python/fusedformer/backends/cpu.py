@@ -64,6 +64,9 @@ _products_backward = _kernel("products_backward")
 _feed_forward = _kernel("feed_forward")
 
 _HAS_BFLOAT16_PRODUCTS, _HAS_AMX = extension.has_avx512_bf16(), extension.has_amx()
+_HAS_MKL_ON_AVX2 = torch.backends.mkl.is_available() and not extension.instruction_sets().get(
+    "avx512", True
+)
 
 
 def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
@@ -78,6 +81,11 @@ def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
         and extension.active_instruction_set() == "avx512"
         and bool(torch.backends.mkldnn.enabled)
     )
+
+
+def torch_is_as_fast_alone(x: Tensor) -> bool:
+    """With AVX2, MKL's float32 product of so many rows is up to 3% faster than ours."""
+    return x.numel() >= 512 * x.shape[-1] and x.dtype is torch.float32 and _HAS_MKL_ON_AVX2
 
 
 def suits_layers(x: Tensor, query_weight: Tensor, head_size: int) -> bool:

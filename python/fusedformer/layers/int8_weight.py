@@ -6,6 +6,7 @@ and writing to it is an error.
 """
 
 from contextlib import nullcontext
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class Int8Weight(Tensor):
 
     def __deepcopy__(self, memo: Any) -> "Int8Weight":
         """Nothing can write to the bytes, so copies share them."""
-        return _as_parameter(Int8Weight(self.rows, self.is_transposed, self.dtype))
+        return _parameter(self.rows, self.is_transposed, self.dtype)
 
     def __setitem__(self, *args: Any) -> None:
         refuse("change a weight")
@@ -64,7 +65,7 @@ class Int8Weight(Tensor):
         return self.to("cuda")
 
     def share_memory_(self) -> "Int8Weight":
-        """Another process gets it by pickle."""
+        self.rows.packed.share_memory_()
         return self
 
     def dequantize(self) -> Tensor:
@@ -92,12 +93,17 @@ class Int8Weight(Tensor):
 def parameter_from(weight: Quantized, is_transposed: bool, dtype: torch.dtype) -> Int8Weight:
     with torch.inference_mode(False):
         rows = Int8Rows(pack(weight), 0, len(weight.values), weight.inputs)
-    return _as_parameter(Int8Weight(rows, is_transposed, dtype))
+    return _parameter(rows, is_transposed, dtype)
 
 
-def _as_parameter(weight: Int8Weight) -> Int8Weight:
+def _parameter(rows: Int8Rows, is_transposed: bool, dtype: torch.dtype) -> Int8Weight:
+    weight = Int8Weight(rows, is_transposed, dtype)
     vars(weight)["_is_param"] = True  # as `nn.Parameter` marks a subclass
     return weight
+
+
+# Another process shares the packed bytes. Unpacked ones would be freed before it has opened them.
+ForkingPickler.register(Int8Weight, lambda x: (_parameter, (x.rows, x.is_transposed, x.dtype)))
 
 
 def _load(version: int, *fields: Any) -> Int8Weight:

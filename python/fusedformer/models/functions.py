@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, is_grad_enabled, strided
 
 from fusedformer import backends
+from fusedformer.backends import cpu
 from fusedformer.ops import tracing
 from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm
 from fusedformer.ops.arguments import ArgumentError
@@ -26,14 +27,14 @@ _LEAST_LAYER_NORM = 1 << 16, 1 << 19
 _LEAST_WIDTH = 16
 
 
-def is_small_product(x: Tensor, weight: Tensor) -> bool:
+def leaves_product_to_torch(x: Tensor, weight: Tensor) -> bool:
     """Whether torch's is as fast. On a GPU it is, with nothing to fuse into the product."""
     if backends.forced is not None or not x.is_cpu:
         return backends.forced is None
     if x.numel() * weight.shape[0] < _LEAST_PRODUCT[0] or weight.shape[-1] < _LEAST_WIDTH:
         return True
     if not (is_grad_enabled() and (weight.requires_grad or x.requires_grad)):
-        return False
+        return cpu.torch_is_as_fast_alone(x)
     least = _LEAST_PRODUCT if x.dtype is torch.float32 else _LEAST_HALF_PRODUCT
     return x.numel() * weight.shape[0] < least[1] or weight.shape[0] < _LEAST_WIDTH
 
@@ -62,7 +63,11 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
     if not _takes(input, weight, bias, under_compile=True) or weight.dim() != 2:
         return None
     # Under a compiler, a test of the size would become a guard.
-    if not input.is_cpu if torch.compiler.is_compiling() else is_small_product(input, weight):
+    if (
+        not input.is_cpu
+        if torch.compiler.is_compiling()
+        else leaves_product_to_torch(input, weight)
+    ):
         return None
     try:
         return fused_linear(input, weight, bias)

@@ -26,12 +26,12 @@ class FusedLeaf(FusedAlone):
         if len(args) == 1 and not kwargs:
             (x,) = args
             if type(x) is Tensor and tracing.active() is None:
-                out = self.if_small(x)
+                out = self.if_torch_is_faster(x)
             if out is None and not self.replaced_code():
                 out = outside_interception(self.on_kernels, x)
         return self.original.forward(self, *args, **kwargs) if out is None else out
 
-    def if_small(self, x: Tensor) -> Tensor | None:
+    def if_torch_is_faster(self, x: Tensor) -> Tensor | None:
         """torch's own result, where that is faster. Reading the weights directly, and not through
         `Module.__getattr__`, pays for the test."""
         return None
@@ -44,11 +44,11 @@ class FusedLeaf(FusedAlone):
 class FusedProjection(FusedLeaf):
     """An `nn.Linear`, or transformers' `Conv1D`, which stores its weight the other way round."""
 
-    def if_small(self, x: Tensor) -> Tensor | None:
+    def if_torch_is_faster(self, x: Tensor) -> Tensor | None:
         own = self._parameters
         if self.original.forward in _UNPATCHED and "bias" in own:
             weight = own.get("weight")
-            if type(weight) is nn.Parameter and functions.is_small_product(x, weight):
+            if type(weight) is nn.Parameter and functions.leaves_product_to_torch(x, weight):
                 return F.linear(x, weight, own["bias"])
         return None
 
@@ -69,7 +69,7 @@ class FusedTorchNorm(FusedLeaf):
     normalized_shape: Any
     eps: Any
 
-    def if_small(self, x: Tensor) -> Tensor | None:
+    def if_torch_is_faster(self, x: Tensor) -> Tensor | None:
         own = self._parameters
         if (
             self.original.forward in _UNPATCHED
