@@ -183,7 +183,8 @@ bool suits_hopper(const Card& card, Activation activation, const Matrix& x,
 
 void run(const Linear& args, Context& context) {
 #ifdef FF_HOPPER
-  const auto& [weight, e] = args.projections[0];
+  const Matrix& weight = args.projections[0].weight;
+  const Epilogue& e = args.projections[0].epilogue;
   if (args.count == 1 && !e.gate && !e.dropout && !e.residual &&
       suits_hopper(context.card, e.activation, args.x, {weight, e.bias, e.pre_activation, e.out})) {
     return hopper::run(args.x, args.projections[0], context);
