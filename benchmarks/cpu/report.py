@@ -212,8 +212,8 @@ def architectures_text(suite: dict[str, Any]) -> str:
         f"{len(stable)} agree, to {max(row['difference'] for row in stable):.0e} at worst. The "
         f"other {len(unstable)} cannot be compared, because a change in the last bit of their "
         f"weights moves their unfused answers by more than the limit: {', '.join(unstable)}.\n\n"
-        f"After `ff.quantize` none raises either. The median error is {errors[len(errors) // 2]:.1%}"
-        f", and {sum(x > 0.1 for x in errors)} are more than 10% off."
+        "After `ff.quantize` none raises either. The median error is "
+        f"{errors[len(errors) // 2]:.1%}, and {sum(x > 0.1 for x in errors)} are more than 10% off."
     )
     bands: dict[str, list[str]] = {name: [] for name in SHARES}
     for row in (row for row in built if row["share"] is not None):

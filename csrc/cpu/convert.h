@@ -78,19 +78,20 @@ constexpr int gathered_quads(int i) { return i % (kLanes / 4) * 4 + i / (kLanes 
 FF_INLINE Bits low_bytes(const Bits (&x)[4]) {
 #if defined(__AVX512F__)
   const auto low = [&](int i) FF_LAMBDA { return bit_cast<__m512i>(x[i] & 0xffu); };
-  const __m512i bytes = _mm512_packus_epi16(_mm512_packus_epi32(low(0), low(1)),
-                                                  _mm512_packus_epi32(low(2), low(3)));
+  const __m512i bytes =
+      _mm512_packus_epi16(_mm512_packus_epi32(low(0), low(1)), _mm512_packus_epi32(low(2), low(3)));
 #elif defined(__AVX2__)
   const auto low = [&](int i) FF_LAMBDA { return bit_cast<__m256i>(x[i] & 0xffu); };
-  const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(low(0), low(1)),
-                                                  _mm256_packus_epi32(low(2), low(3)));
+  const __m256i bytes =
+      _mm256_packus_epi16(_mm256_packus_epi32(low(0), low(1)), _mm256_packus_epi32(low(2), low(3)));
 #elif defined(__x86_64__)
   const auto low = [&](int i) FF_LAMBDA { return bit_cast<__m128i>(x[i] & 0xffu); };
   const __m128i bytes =
       _mm_packus_epi16(_mm_packs_epi32(low(0), low(1)), _mm_packs_epi32(low(2), low(3)));
 #elif defined(__aarch64__)
   const auto halves = [&](int i) FF_LAMBDA {
-    return bit_cast<uint8x16_t>(vuzp1q_u16(bit_cast<uint16x8_t>(x[i]), bit_cast<uint16x8_t>(x[i + 1])));
+    return bit_cast<uint8x16_t>(
+        vuzp1q_u16(bit_cast<uint16x8_t>(x[i]), bit_cast<uint16x8_t>(x[i + 1])));
   };
   const uint8x16_t bytes = vuzp1q_u8(halves(0), halves(2));
 #else

@@ -19,8 +19,8 @@ from fusedformer.reference.activation import ACTIVATIONS
 
 Norms = dict[str, Norm]
 
-# A large bias marks a channel with outliers, whatever its weight. Counting it so much cuts RoBERTa's
-# error by a quarter, and anything from 10 to 40 does about as well.
+# A large bias marks a channel with outliers, whatever its weight. Counting it so much cuts
+# RoBERTa's error by a quarter, and anything from 10 to 40 does about as well.
 _OUTLIER_PER_BIAS = 10
 
 
