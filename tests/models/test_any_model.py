@@ -14,9 +14,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
 from conformance import conform_modules, kernel_calls, randomize
+from fusedformer.backends import cpu
 from unknown_models import WIDTH, Block, CheckpointedAttention
 
 EVERY_KERNEL = {"linear": 4, "attention": 1, "add_norm": 3}
+
+
+@pytest.fixture(autouse=True)
+def _as_on_any_processor(monkeypatch):
+    monkeypatch.setattr(cpu, "_HAS_MKL_ON_AVX2", False)
 
 
 def pair(*args):
@@ -58,8 +64,18 @@ def test_every_backend_and_dtype(device, dtype):
 def test_a_small_call_with_gradients_is_left_to_torch():
     fused, stock = pair()
     x = torch.randn(1, 3, WIDTH)
-    assert not kernels_in(lambda: fused(x))
+    # torch's RMSNorm is several operators, and slower at any size.
+    assert kernels_in(lambda: fused(x)) == {"add_norm_forward": 1}
+    fused.last = stock.last
     assert torch.equal(fused(x), stock(x))
+
+
+@torch.no_grad()
+def test_a_bare_product_of_many_rows_is_left_to_mkl_on_avx2(monkeypatch):
+    monkeypatch.setattr(cpu, "_HAS_MKL_ON_AVX2", True)
+    layer = ff.fuse(nn.Sequential(nn.Linear(64, 64)))
+    assert kernels_in(lambda: layer(torch.randn(511, 64))) == {"linear": 1}
+    assert not kernels_in(lambda: layer(torch.randn(512, 64)))
 
 
 def test_autocast():

@@ -18,4 +18,6 @@ SAMPLE = random.Random(0).sample(STABLE, 16)
 @pytest.mark.parametrize("kind", SAMPLE)
 def test_an_architecture_gives_the_same_answers(kind):
     name = architectures().get(kind) or pytest.skip(f"this transformers has no {kind}")
-    assert difference(*build(name)) <= LARGEST_DIFFERENCE
+    if (built := build(name)) is None:
+        pytest.importorskip("timm", reason="some backbones are timm's")
+    assert difference(*built) <= LARGEST_DIFFERENCE

@@ -278,7 +278,8 @@ def generate(model, kind="left", **options):
 def test_generate(head, cache, search, no_reference):
     fused, stock = pair(head)
     options = search | {"cache_implementation": cache}
-    with kernel_calls() as calls:
+    # By default so small a vocabulary's product is torch's.
+    with kernel_calls() as calls, ff.backend("cpu"):
         tokens = generate(fused, **options)
     assert torch.equal(tokens, generate(stock, **options))
     # One product a weight and step, on the rows of all samples and beams together.
@@ -348,7 +349,8 @@ def test_lora_keeps_attention_norms_and_the_padding_skip(head, fuse_first):
         fused(**inputs)
     attended = [shape for name, shape in calls if name.startswith("attention")]
     assert len(attended) >= 2
-    assert sum(name.startswith("add_norm") for name, _ in calls) >= 4
+    norms = 3 if head.startswith("ModernBert") else 4  # its first attention has none
+    assert sum(name.startswith("add_norm") for name, _ in calls) >= norms
     assert head not in CLASSIFIERS or attended[0] == (12, 4, 8)
     check(fused, adapt(stock), select=lambda out: out.logits)
 

@@ -144,8 +144,10 @@ def nodes_behind(out):
 def test_one_node_for_each_layer(head, is_training, monkeypatch):
     skip_padding, options, stacks = STACKS[head]
     fused, _ = pair(head, skip_padding)
-    monkeypatch.setattr(Op, "run", None)
+    alone, run = [], Op.run
+    monkeypatch.setattr(Op, "run", lambda op, *args: alone.append(op.name) or run(op, *args))
     out = fused.train(is_training)(**inputs_for(fused), **options)[0]
+    assert alone == ["add_rms_norm"] * stacks * head.startswith("T5")  # after the last layer
     assert nodes_behind(out)["_LayerNodeBackward"] == 2 * stacks
 
 

@@ -68,7 +68,10 @@ def test_public_ops(name, device, data, monkeypatch):
         with pytest.raises(ValueError, match=r"must|expected"):
             run()
         return
-    if eager.dtype != torch.float64:
+    if name == "rotary" and any(x.dtype == torch.float64 for x in tensors):
+        with pytest.raises(RuntimeError, match=r"cannot serve.*float64"):
+            run()
+    elif eager.dtype != torch.float64:
         with ff.backend("reference"):
             exact = run(torch.Tensor.double)
         assert_same_answer(run(), eager, exact)
@@ -102,9 +105,9 @@ def private_calls(backend, device, dtype):
             decoder = ff.nn.TransformerDecoderLayer(16, 2, 24, norm_first=True)
             decoder.to(device, dtype).eval()(*[x.to(device, dtype)] * 2)
     if backend == "cpu" or dtype != torch.float32:  # CUDA's layer loop takes half precision
-        kernel, args = next(x for x in calls if len(x[1]) == 16 and x[1][7] is not None)
-        pooled = 0, torch.arange(3, device=device), args[-1][:, :2]
-        calls.append((kernel, (*args[:13], *pooled)))
+        kernel, args = next(x for x in calls if len(x[1]) == 17 and x[1][8] is not None)
+        pooled = 0, False, torch.arange(3, device=device), None, None, args[-1][:, :2]
+        calls.append((kernel, (*args[:11], *pooled)))
     return calls
 
 
@@ -121,8 +124,10 @@ def spoiled_argument(draw, value):
             return value
         return None if draw(st.integers(0, 7)) == 0 else spoiled(draw, value)
     if isinstance(value, (list, tuple)):
-        values, index = list(value), draw(st.integers(0, len(value) - 1))
-        values[index : index + 1] = [spoiled(draw, value[index].detach())] * draw(st.integers(0, 2))
+        values, index = list(value), draw(st.integers(0, max(len(value) - 1, 0)))
+        old = value[index] if value else None
+        new = spoiled(draw, old.detach()) if torch.is_tensor(old) else spoiled_argument(draw, old)
+        values[index : index + 1] = [new] * draw(st.integers(0, 2))
         return values
     if value is None:
         return torch.randn(draw(st.lists(st.integers(0, 24), max_size=4)))

@@ -79,7 +79,7 @@ def _rotary(
     a, b = _halves(x + row * row_stride + low, inside, HALF)
     if weight is not None:
         mean_square = tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF)
-        factor = 1 / tl.sqrt_rn(mean_square + tl.cast(eps, tl.float32))
+        factor = tl.rsqrt(mean_square + tl.cast(eps, tl.float32))
         weight_a, weight_b = _halves(weight + col, col < HALF, HALF)
         a, b = a * factor * weight_a, b * factor * weight_b
     angle = row % positions * (2 * HALF) + col
