@@ -56,12 +56,12 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+	@$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
 
 format: $(VENV)/.lint
 	$(VENV)/bin/ruff format .
 	$(VENV)/bin/ruff check --fix .
-	$(VENV)/bin/clang-format -i $(NATIVE)
+	@$(VENV)/bin/clang-format -i $(NATIVE)
 
 bench: $(VENV)/.peers $(VENV)/.built
 	$(VENV)/bin/python -m fusedformer bench --no-models --json benchmarks/results/ops.json
@@ -73,7 +73,7 @@ bench: $(VENV)/.peers $(VENV)/.built
 	$(VENV)/bin/python -m benchmarks.cpu.report
 
 # The build uses the environment's own torch, so that pip does not download a second one.
-# Of CUTLASS it needs only the headers.
+# The emulator takes the instructions' layouts from CUTLASS's headers.
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) "setuptools>=77" cmake ninja pybind11 torch

@@ -21,14 +21,11 @@ function(add_bindings name)
   target_include_directories(${name} SYSTEM PRIVATE ${TORCH_ROOT}/include)
 endfunction()
 
-# Sets CUTLASS_INCLUDE to the headers at CUTLASS_ROOT, or else in the nvidia-cutlass package.
-macro(find_cutlass)
-  find_path(CUTLASS_INCLUDE cute/tensor.hpp
-    HINTS $ENV{CUTLASS_ROOT}/include ${TORCH_ROOT}/../cutlass_library/source/include ${ARGN})
-endmacro()
-
 set(CUDA_BINDINGS cuda_backend)
 set(CUDA_ROW_KERNELS activation add_norm column_sums launch rotary softmax)
-set(CUDA_TENSOR_CORE_KERNELS attention_forward attention_keys attention_queries layers linear)
+set(CUDA_TENSOR_CORE_KERNELS attention_forward attention_keys attention_queries layers linear
+  linear_few_rows)
+set(CUDA_HOPPER_KERNELS descriptors hidden_backward linear)
 list(TRANSFORM CUDA_ROW_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/\\0.cu")
 list(TRANSFORM CUDA_TENSOR_CORE_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/\\0.cu")
+list(TRANSFORM CUDA_HOPPER_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/hopper/\\0.cu")

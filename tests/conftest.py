@@ -89,9 +89,10 @@ def device(request):
         and request.node.get_closest_marker("heavy")
     ):
         pytest.skip("too slow without a GPU")
-    if "emulated" in request.param:
-        emulated_gpu.run_threads(downwards=request.param.endswith("downwards"))
     with ExitStack() as stack:
+        if "emulated" in request.param:
+            emulated_gpu.run_threads(downwards=request.param.endswith("downwards"))
+            stack.enter_context(emulated_gpu.as_hopper(request.param.endswith("upwards")))
         stack.enter_context(ff.backend(backend))
         if instruction_set is not None:
             if not extension.instruction_sets()[instruction_set]:

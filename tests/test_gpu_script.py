@@ -222,12 +222,10 @@ def test_a_build_that_loses_cuda_fails_but_leaves_the_rest(tmp_path, monkeypatch
     assert (tmp_path / "built").read_text() == "9.0"
 
 
-@pytest.mark.parametrize("requirement", [build.require_cuda_backend, build.require_cutlass])
-def test_a_missing_part_of_the_build_is_a_failure(requirement, monkeypatch):
+def test_a_build_without_cuda_is_a_failure(monkeypatch):
     monkeypatch.setattr("fusedformer.backends.cuda_library.path", None)
-    monkeypatch.setattr(build, "capability", lambda worker: "9.0")
-    with pytest.raises(Failure, match=r"NO (CUDA BACKEND|HOPPER PRODUCTS)"):
-        requirement(SimpleNamespace(rehearse=False))
+    with pytest.raises(Failure, match="NO CUDA BACKEND"):
+        build.require_cuda_backend(SimpleNamespace(rehearse=False))
 
 
 def test_a_sanitizers_report_is_laid_to_the_running_case():

@@ -98,10 +98,10 @@ def test_a_failed_check_takes_a_backend_out_of_an_earlier_ranking(save):
 
 
 @pytest.mark.parametrize(
-    ("flag", "contender", "check"),
+    ("flag", "contender", "plain", "check"),
     [
-        ("cuda_graphs", "fused, graphs", {"op": "graphs"}),
-        ("hopper_products", "fused, Hopper", {"backend": "hopper"}),
+        ("cuda_graphs", "fused, graphs", "fused", {"op": "graphs"}),
+        ("hopper_products", "fused", "fused, without Hopper's products", {"backend": "hopper"}),
     ],
 )
 @pytest.mark.parametrize(
@@ -117,11 +117,11 @@ def test_a_failed_check_takes_a_backend_out_of_an_earlier_ranking(save):
         ("passed", "passed", "not reached", None),
     ],
 )
-def test_flags(save, flag, contender, check, checks, tests, time, expected):
+def test_flags(save, flag, contender, plain, check, checks, tests, time, expected):
     stages = {
         "check": {"it": {"status": checks, **check}},
         "cuda-tests": {f"{paths.FLAG_TESTS[flag]}::test": {"status": tests}},
-        "inference": timed({"fused": 2, contender: time}),
+        "inference": timed({plain: 2, contender: time}),
     }
     assert decisions.flags(Evidence([save(stages)]))[flag].value is expected
 

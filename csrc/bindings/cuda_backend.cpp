@@ -4,7 +4,7 @@
 
 #include <new>
 
-#include "cuda/hopper.h"
+#include "cuda/hopper/products.h"
 
 #define FF_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -55,6 +55,9 @@ FF_EXPORT const char* ff_cuda_build() { return FF_CUDA_BUILD; }
 
 #ifdef FF_HOPPER
 FF_EXPORT void ff_cuda_use_hopper(bool enabled) { cuda::hopper::is_enabled = enabled; }
+FF_EXPORT void ff_cuda_force_plan(int rows, int cols, int team) {
+  cuda::hopper::forced_plan = {rows, cols, team};
+}
 #endif
 
 // Why the current device cannot run these kernels, or null if it can.

@@ -25,6 +25,7 @@ struct Parameters {
 template <int W>
 __global__ void __launch_bounds__(kThreads)
     activation_forward(const __grid_constant__ Parameters<ActivationForward> parameters) {
+  follow_previous_kernel();
   const Matrix& x = parameters.args.x;
   const Index col = parameters.first_col(W) + threadIdx.x % kWarp * W, step = parameters.row_step();
   Index row = parameters.first_row();
@@ -35,23 +36,22 @@ __global__ void __launch_bounds__(kThreads)
     const Pack<W> values = decode(next, x.dtype);
     if (row + step < x.rows)
       next = fetch<W>(x, row + step, col);  // travels while this row is computed
-    apply(parameters.args.epilogue, values, row, col);
+    Finisher(parameters.args.epilogue, InRow<W>{row, col}).finish(values);
   }
 }
 
 template <int W>
 __global__ void __launch_bounds__(kThreads)
     activation_backward(const __grid_constant__ Parameters<ActivationBackward> parameters) {
+  follow_previous_kernel();
   const ActivationBackward& args = parameters.args;
   const Index first_col = parameters.first_col(W), col = first_col + threadIdx.x % kWarp * W;
   Pack<W> grad_bias = {};
   FF_ROLLED
   for (Index row = parameters.first_row(); row < args.grad_out.rows && col < args.grad_out.cols;
        row += parameters.row_step()) {
-    const Fetched<W> grad = fetch<W>(args.grad_out, row, col),
-                     pre = fetch<W>(args.pre_activation, row, col);
-    differentiate(args, decode(grad, args.grad_out.dtype), decode(pre, args.pre_activation.dtype),
-                  row, col, grad_bias);
+    grad_bias = grad_bias + differentiate(args, InRow<W>{row, col},
+                                          [&] { return load<W>(args.grad_out, row, col); });
   }
   if (parameters.grad_bias) {
     store_partials<kThreads, kWarp>(grad_bias, reinterpret_cast<float*>(shared_memory()),

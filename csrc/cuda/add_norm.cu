@@ -47,6 +47,7 @@ FF_DEVICE Normalizer measure(const Team<W, kStreams>& team, const Pack<W>* held,
 template <int W, bool kStreams>
 __global__ void __launch_bounds__(kLargestTeam)
     add_norm_forward(const __grid_constant__ AddNormForward args) {
+  follow_previous_kernel();
   const Index row = Index{blockIdx.x} * blockDim.y + threadIdx.y;
   const Team<W, kStreams> team(row < args.x.rows, args.x.cols);
   const RowGenerator random = generator_for(args.dropout, row);
@@ -160,6 +161,7 @@ class BlockSums {
 template <int W, bool kStreams>
 __global__ void __launch_bounds__(kLargestTeam)
     add_norm_backward(const __grid_constant__ BackwardParameters parameters) {
+  follow_previous_kernel();
   const AddNormBackward& args = parameters.args;
   const Team<W, kStreams> whole_team(true, args.sum.cols);
   const BlockSums<W, kStreams> grad_weight(parameters.grad_weight, whole_team, 0),

@@ -2,16 +2,17 @@
 #pragma once
 
 #include "common/softmax.h"
-#include "cuda/warp_product.cuh"
+#include "cuda/attention_products.cuh"
 
 namespace ff::cuda {
 
 // A block keeps kRows queries (or keys) and steps through the keys (or queries) kStep at a time.
 // Each warp has kWarpRows of the rows to itself, so softmax needs nothing from another warp.
-template <class T_, int kWidth_, int kWarps, int kWarpRows_, int kStep_>
-struct Blocking {
+template <class T_, int kWidth_, int kWarps, int kStep_, int kBlocksAtOnce_ = 2>
+struct Blocking : Products<T_, kStep_> {
   using T = T_;
-  static constexpr int kWidth = kWidth_, kWarpRows = kWarpRows_, kStep = kStep_;
+  using Products<T, kStep_>::kWarpRows;
+  static constexpr int kWidth = kWidth_, kStep = kStep_, kBlocksAtOnce = kBlocksAtOnce_;
   static constexpr int kThreads = kWarps * kWarp, kRows = kWarps * kWarpRows;
   using KeptTile = Tile<T, kRows, kWidth>;
   using StepTile = Tile<T, kStep, kWidth>;
@@ -212,9 +213,10 @@ class Scorer {
       const int begin = kByKeys ? k - q - lead : q - k + trail;
       const int end = kByKeys ? (k < keys ? min(queries, k - trail + 1) - q : 0)
                               : (q < queries ? min(keys, q + lead + 1) - k : 0);
+      const unsigned count = max(end - begin, 0);
       unrolled<Scores::kOwnCols>([&](int c) {
-        const int col = Scores::col(c) - Scores::col(0);
-        scores(r, c) = begin <= col && col < end ? scores(r, c) : -kInfinity;
+        const unsigned after_begin = Scores::col(c) - Scores::col(0) - begin;
+        scores(r, c) = after_begin < count ? scores(r, c) : -kInfinity;
       });
     });
   }

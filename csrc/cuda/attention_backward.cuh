@@ -13,9 +13,8 @@ namespace ff::cuda {
 // A thread holds kWidth sums for keys and values, and kStep for P and dP. Float32 tiles are twice
 // the size, so their steps shrink to fit the 99 KB that every card has.
 template <class T, int kWidth>
-using Backward =
-    std::conditional_t<std::is_same_v<T, float>, Blocking<T, kWidth, 4, 16, 1024 / kWidth>,
-                       Blocking<T, kWidth, 4, 16, kWidth <= 64 ? 64 : 32>>;
+using Backward = std::conditional_t<std::is_same_v<T, float>, Blocking<T, kWidth, 4, 1024 / kWidth>,
+                                    Blocking<T, kWidth, 4, kWidth <= 64 ? 64 : 32>>;
 
 // What the queries' kernel leaves for the keys' kernel, for each query.
 struct alignas(16) QueryTerms {

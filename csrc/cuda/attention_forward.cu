@@ -4,12 +4,11 @@
 namespace ff::cuda {
 namespace {
 
-// With 32 rows a warp, each ldmatrix of keys or values feeds four mma, which is what shared memory
-// can keep up with. A thread then holds kWidth sums of the output and kStep scores.
+// While one block's warps take exponentials, other blocks keep the tensor cores busy.
 template <class T, int kWidth>
 using Forward =
-    std::conditional_t<std::is_same_v<T, float>, Blocking<T, kWidth, 4, 16, kWidth <= 64 ? 32 : 16>,
-                       Blocking<T, kWidth, 4, 32, kWidth <= 64 ? 64 : 32>>;
+    std::conditional_t<std::is_same_v<T, float>, Blocking<T, kWidth, 4, kWidth <= 64 ? 32 : 16>,
+                       Blocking<T, kWidth, 4, 64, kWidth <= 64 ? 3 : 2>>;
 
 template <class B>
 struct Storage {
@@ -40,8 +39,9 @@ FF_DEVICE void store_statistics(const Attention& args, const Head& head, int que
 }
 
 template <class B>
-__global__ void __launch_bounds__(B::kThreads, 2)
+__global__ void __launch_bounds__(B::kThreads, B::kBlocksAtOnce)
     attention_forward(const __grid_constant__ Parameters parameters) {
+  follow_previous_kernel();
   using Scores = typename B::Scores;
   using Result = typename B::Result;
   const Attention& args = parameters.args;
@@ -61,8 +61,9 @@ __global__ void __launch_bounds__(B::kThreads, 2)
   }
   // A warp past the last query only helps to load. Of a causal tile, each sees its own part.
   const int warp_query = first_query + B::warp_row();
+  const int joint_query = first_query + B::warp_row() / B::kJointRows * B::kJointRows;
   const int warp_keys =
-      warp_query < head.queries.count ? head.keys_seen(args, warp_query, B::kWarpRows).end : 0;
+      joint_query < head.queries.count ? head.keys_seen(args, joint_query, B::kJointRows).end : 0;
 
   const Exponential exp(args);
   typename B::StepReader keys(head.per_key(args.key), start);
@@ -82,7 +83,8 @@ __global__ void __launch_bounds__(B::kThreads, 2)
     const Scorer<B, false> scorer(args, head, first_query, first_key, floats_after<Storage<B>>());
     if (!scorer.load_bias() || first_key >= warp_keys) return;
     Scores scores;
-    scores.add_product(shared.queries, B::warp_row(), shared.keys[stage]);
+    B::start_scores(scores, shared.queries, shared.keys[stage]);
+    B::await(scores);
     scorer.finish(scores);
     // Any shift near the largest score serves, so the sums are rescaled only when one is far above
     // it.
@@ -109,7 +111,8 @@ __global__ void __launch_bounds__(B::kThreads, 2)
       scores(r, c) = weight * kept;
     });
     unrolled<Scores::kOwnRows>([&](int r) { total[r] += sums[r]; });
-    gathered.add_product(scores, shared.values[stage]);
+    B::start_gathering(gathered, scores, shared.values[stage]);
+    B::await(gathered);
   });
 
   if (warp_query >= head.queries.count) return;
@@ -133,6 +136,7 @@ __global__ void __launch_bounds__(B::kThreads, 2)
 // A block for each head, and a thread for each column of its one row.
 __global__ void __launch_bounds__(kWidestHead)
     join_pieces(const __grid_constant__ Parameters parameters) {
+  follow_previous_kernel();
   const Attention& args = parameters.args;
   const unsigned heads = args.query.heads;
   const Head head(args, blockIdx.x / heads, blockIdx.x % heads);
@@ -161,22 +165,25 @@ Index key_shares(const Attention& args, Index heads, const Card& card) {
              kMostShares);
 }
 
+template <class B>
+void run_with(const Attention& args, Index heads, Context& context) {
+  const Index shares = key_shares(args, heads, context.card);
+  const Index parts = shares > 1 ? shares : ceil_div(longest_query(args), B::kRows);
+  float* pieces =
+      shares > 1 ? context.scratch(heads * parts * sizeof(Piece) / sizeof(float)) : nullptr;
+  const Parameters parameters{args, static_cast<unsigned>(parts), pieces};
+  launch(attention_forward<B>, heads * parts, B::kThreads,
+         sizeof(Storage<B>) + Scorer<B, false>::shared_bytes(args), parameters, context);
+  if (pieces) launch(join_pieces, heads, kWidestHead, 0, parameters, context);
+}
+
 }  // namespace
 
 void run(const Attention& args, Context& context) {
   const Index heads = args.sequences * args.query.heads;
   if (heads == 0) return;
-  with_head_type(args, [&]<class T, int kWidth>() {
-    using B = Forward<T, kWidth>;
-    const Index shares = key_shares(args, heads, context.card);
-    const Index parts = shares > 1 ? shares : ceil_div(longest_query(args), B::kRows);
-    float* pieces =
-        shares > 1 ? context.scratch(heads * parts * sizeof(Piece) / sizeof(float)) : nullptr;
-    const Parameters parameters{args, static_cast<unsigned>(parts), pieces};
-    launch(attention_forward<B>, heads * parts, B::kThreads,
-           sizeof(Storage<B>) + Scorer<B, false>::shared_bytes(args), parameters, context);
-    if (pieces) launch(join_pieces, heads, kWidestHead, 0, parameters, context);
-  });
+  with_head_type(
+      args, [&]<class T, int kWidth>() { run_with<Forward<T, kWidth>>(args, heads, context); });
 }
 
 const char* tensor_core_problem() {

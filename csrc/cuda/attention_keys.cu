@@ -5,12 +5,14 @@
 namespace ff::cuda {
 namespace {
 
-// The kernel is at the register limit. ptxas spills in one order for sm_100, and in the other for
-// sm_120.
-#if __CUDA_ARCH__ >= 1200
-constexpr bool kFinishesScoresFirst = false;
+// The kernel is at the register limit, and from sm_100 on ptxas needs shorter steps not to spill.
+#if __CUDA_ARCH__ >= 1000
+template <class B>
+using OnThisCard =
+    Blocking<typename B::T, B::kWidth, 4, sizeof(typename B::T) == 2 ? B::kStep / 2 : B::kStep>;
 #else
-constexpr bool kFinishesScoresFirst = true;
+template <class B>
+using OnThisCard = B;
 #endif
 
 template <class B>
@@ -26,9 +28,11 @@ struct Parameters {
   unsigned tiles;
 };
 
-template <class B>
-__global__ void __launch_bounds__(B::kThreads, 2)
+template <class Planned>
+__global__ void __launch_bounds__(Planned::kThreads, Planned::kBlocksAtOnce)
     attention_keys(const __grid_constant__ Parameters parameters) {
+  follow_previous_kernel();
+  using B = OnThisCard<Planned>;
   using Scores = typename B::Scores;
   const Attention& args = parameters.args.forward;
   auto& shared = *reinterpret_cast<Storage<B>*>(shared_memory());
@@ -62,10 +66,10 @@ __global__ void __launch_bounds__(B::kThreads, 2)
                                    floats_after<Storage<B>>());
       if (!scorer.load_bias()) return;
       Scores weights, grads;
-      weights.add_product(shared.keys, B::warp_row(), shared.queries[stage]);
-      if (kFinishesScoresFirst) scorer.finish(weights);
-      grads.add_product(shared.values, B::warp_row(), shared.grads[stage]);
-      if (!kFinishesScoresFirst) scorer.finish(weights);
+      B::start_scores(weights, shared.keys, shared.queries[stage]);
+      B::start_scores(grads, shared.values, shared.grads[stage]);
+      B::await(weights, grads);
+      scorer.finish(weights);
       // Leaves dS in `grads`, and in `weights` P after dropout.
       scorer.each_with_dropout([&](int r, int c, float kept) {
         const QueryTerms terms = shared.terms[stage][Scores::col(c)];
@@ -73,17 +77,20 @@ __global__ void __launch_bounds__(B::kThreads, 2)
         grads(r, c) = terms.gradient(weight, grads(r, c) * kept);
         weights(r, c) = weight * terms.factor * kept;
       });
-      grad_value.add_product(weights, shared.grads[stage]);
-      grad_key.add_product(grads, shared.queries[stage]);
+      B::start_gathering(grad_value, weights, shared.grads[stage]);
+      B::start_gathering(grad_key, grads, shared.queries[stage]);
+      B::await(grad_value, grad_key);
     });
   }
 
+  // Found again, because keeping its keys through the loop would spill.
+  const Head owner(args, flat_head / key_heads, head.head - 1);
   if (parameters.args.grad_key) {
     grad_key.each([&](int r, int c) { grad_key(r, c) *= args.scale; });
-    grad_key.store(shared.keys, B::warp_row(), head.per_key(parameters.args.grad_key), first_key);
+    grad_key.store(shared.keys, B::warp_row(), owner.per_key(parameters.args.grad_key), first_key);
   }
   if (parameters.args.grad_value) {
-    grad_value.store(shared.values, B::warp_row(), head.per_key(parameters.args.grad_value),
+    grad_value.store(shared.values, B::warp_row(), owner.per_key(parameters.args.grad_value),
                      first_key);
   }
 }

@@ -131,10 +131,12 @@ FF_DEVICE void differentiate_tile(const Parameters& parameters, const Head& head
       const Scorer<B, false> scorer(args, head, first_query, first_key, floats);
       if (!scorer.load_bias()) return;
       Scores weights, grads;
-      weights.add_product(shared.queries, B::warp_row(), shared.keys[stage]);
+      B::start_scores(weights, shared.queries, shared.keys[stage]);
+      B::await(weights);
       scorer.finish(weights);
-      grads.add_product(shared.grads, B::warp_row(), shared.values[stage]);
+      B::start_scores(grads, shared.grads, shared.values[stage]);
       Scores::each([&](int r, int c) { weights(r, c) = exp(weights(r, c), terms[r].shift); });
+      B::await(grads);
       scorer.each_with_dropout([&](int r, int c, float kept) { grads(r, c) *= kept; });
       if (pass == 0) {
         Scores::each(
@@ -143,7 +145,8 @@ FF_DEVICE void differentiate_tile(const Parameters& parameters, const Head& head
       }
       Scores::each(
           [&](int r, int c) { grads(r, c) = terms[r].gradient(weights(r, c), grads(r, c)); });
-      grad_query.add_product(grads, shared.keys[stage]);
+      B::start_gathering(grad_query, grads, shared.keys[stage]);
+      B::await(grad_query);
       if (!parameters.bias_sums) return;
       __syncthreads();  // dS takes the place of the bias
       grads.write(
@@ -166,8 +169,9 @@ FF_DEVICE void differentiate_tile(const Parameters& parameters, const Head& head
 }
 
 template <class B>
-__global__ void __launch_bounds__(B::kThreads, 2)
+__global__ void __launch_bounds__(B::kThreads, B::kBlocksAtOnce)
     attention_queries(const __grid_constant__ Parameters parameters) {
+  follow_previous_kernel();
   const Attention& args = parameters.args.forward;
   const int owner = blockIdx.x / parameters.tiles;
   const int first_query = (parameters.tiles - 1 - blockIdx.x % parameters.tiles) * B::kRows;

@@ -14,6 +14,7 @@ constexpr int kThreads = 256;
 template <int kAcross>
 __global__ void __launch_bounds__(kThreads)
     column_sums(const __grid_constant__ Parameters parameters) {
+  follow_previous_kernel();
   const ColumnSums& sums = parameters.sums[blockIdx.x / parameters.blocks_each];
   const Index first_col = Index{blockIdx.x % parameters.blocks_each} * kAcross;
   const Index col = first_col + threadIdx.x % kAcross;

@@ -1,9 +1,9 @@
-// What follows a product, and its derivative, on one pack. Our own product applies these before its
-// result leaves the chip, and the elementwise kernels apply them to cuBLAS's.
+// What follows a product, and its derivative, on a thread's values. Our own product applies these
+// before its result leaves the chip, and the elementwise kernels apply them to cuBLAS's.
 #pragma once
 
 #include "common/activation.h"
-#include "cuda/pack.cuh"
+#include "cuda/place.cuh"
 
 namespace ff::cuda {
 
@@ -52,49 +52,57 @@ inline bool is_packable(const ActivationBackward& e) {
   return are_packable(e.grad_out, e.pre_activation, e.gate, e.grad_pre, e.grad_gate, e.out);
 }
 
-template <int W>
-FF_DEVICE void apply(const Epilogue& epilogue, Pack<W> x, Index row, Index col) {
-  if (epilogue.bias) {
-    const Pack<W> bias = load<W>(epilogue.bias, 0, col);
-    unrolled<W>([&](int i) { x[i] += bias[i]; });
+// Its operands travel from when it is made, so a caller makes it before the values are ready.
+template <class Place>
+class Finisher {
+ public:
+  FF_DEVICE Finisher(const Epilogue& epilogue, const Place& place, bool is_wanted = true)
+      : epilogue_(epilogue), place_(place) {
+    if (!is_wanted) return;
+    if (!Place::kHasBias && epilogue.bias) bias_ = place.fetch(epilogue.bias);
+    if (epilogue.gate) gate_ = place.fetch(epilogue.gate);
+    if (epilogue.residual) residual_ = place.fetch(epilogue.residual);
   }
-  if (epilogue.pre_activation) store(epilogue.pre_activation, row, col, x);
-  activate(epilogue.activation, x, [&](int i, float value, float) { x[i] = value; });
-  if (epilogue.gate) {
-    const Pack<W> gate = load<W>(epilogue.gate, row, col);
-    unrolled<W>([&](int i) { x[i] *= gate[i]; });
-  }
-  drop(x, epilogue.dropout, generator_for(epilogue.dropout, row), col);
-  if (epilogue.residual) {
-    const Pack<W> residual = load<W>(epilogue.residual, row, col);
-    unrolled<W>([&](int i) { x[i] += residual[i]; });
-  }
-  store(epilogue.out, row, col, x);
-}
 
-// Stores the gradients that follow from `grad`, and adds that of the bias to `grad_bias`.
-template <int W>
-FF_DEVICE void differentiate(const ActivationBackward& args, const Pack<W>& grad,
-                             const Pack<W>& pre, Index row, Index col, Pack<W>& grad_bias) {
-  Pack<W> values, slopes, factors, result;
-  activate(args.activation, pre, [&](int i, float value, float slope) {
-    values[i] = value, slopes[i] = slope, factors[i] = 1;
-  });
-  drop(factors, args.dropout, generator_for(args.dropout, row), col);
-  if (args.grad_gate) {
-    unrolled<W>([&](int i) { result[i] = grad[i] * factors[i] * values[i]; });
-    store(args.grad_gate, row, col, result);
+  FF_DEVICE void finish(Pack<Place::kSize> x) const {
+    const Epilogue& e = epilogue_;
+    if (!Place::kHasBias && e.bias) x = x + place_.decode(bias_, e.bias);
+    if (e.pre_activation) place_.store(e.pre_activation, x);
+    activate(e.activation, x, [&](int i, float value, float) { x[i] = value; });
+    if (e.gate) x = x * place_.decode(gate_, e.gate);
+    if (e.dropout) place_.each_kept(e.dropout, [&](int i, float kept) { x[i] *= kept; });
+    if (e.residual) x = x + place_.decode(residual_, e.residual);
+    place_.store(e.out, x);
   }
+
+ private:
+  const Epilogue& epilogue_;
+  Place place_;
+  typename Place::Bits bias_, gate_, residual_;
+};
+
+// Stores the gradients that follow from read(), and returns that of the pre-activation.
+template <class Place, class Read>
+FF_DEVICE Pack<Place::kSize> differentiate(const ActivationBackward& args, const Place& place,
+                                           Read read) {
+  typename Place::Bits pre = place.fetch(args.pre_activation), gate_bits;
+  if (args.gate) gate_bits = place.fetch(args.gate);
+  const Pack<Place::kSize> grad = read();
+  Pack<Place::kSize> values, slopes;
+  activate(
+      args.activation, place.decode(pre, args.pre_activation),
+      [&](int i, float value, float slope) { values[i] = value, slopes[i] = grad[i] * slope; });
+  if (args.dropout)
+    place.each_kept(args.dropout, [&](int i, float kept) { values[i] *= kept, slopes[i] *= kept; });
   if (args.gate) {
-    const Pack<W> gate = load<W>(args.gate, row, col);
-    unrolled<W>([&](int i) { factors[i] *= gate[i]; });
+    if (args.grad_gate) place.store(args.grad_gate, grad * values);
+    const Pack<Place::kSize> gate = place.decode(gate_bits, args.gate);
+    values = values * gate;
+    slopes = slopes * gate;
   }
-  unrolled<W>([&](int i) { grad_bias[i] += result[i] = grad[i] * factors[i] * slopes[i]; });
-  if (args.grad_pre) store(args.grad_pre, row, col, result);
-  if (args.out) {
-    unrolled<W>([&](int i) { result[i] = values[i] * factors[i]; });
-    store(args.out, row, col, result);
-  }
+  if (args.grad_pre) place.store(args.grad_pre, slopes);
+  if (args.out) place.store(args.out, values);
+  return slopes;
 }
 
 }  // namespace ff::cuda

@@ -5,6 +5,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -21,15 +22,41 @@ cudaError_t start(void (*kernel)(Parameters), const cudaLaunchConfig_t& config,
   return cudaLaunchKernelEx(&config, kernel, parameters);
 }
 
+inline void* driver_function(const char* name) {
+  return dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name);
+}
+
 FF_DEVICE char* shared_memory() {
-  extern __shared__ __align__(128) char bytes[];
+  extern __shared__ __align__(1024) char bytes[];
   return bytes;
+}
+
+// From sm_90 on, a kernel may start before the one ahead of it has ended, which hides its launch.
+// So it must call this before it reads or writes global memory. The next kernel may then start.
+FF_DEVICE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+FF_DEVICE void prefetch_to_l2(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
 
 // For sm_100, nvcc otherwise allows that a pointer in a kernel's parameters leads to shared memory.
 FF_DEVICE char* in_global_memory(char* pointer) {
   __builtin_assume(__isGlobal(pointer));
   return pointer;
+}
+
+// For sm_100, nvcc would split this into four where the words are used apart.
+FF_DEVICE uint4 read_chunk(const void* global) {
+  uint4 bits;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "l"(global)
+               : "memory");
+  return bits;
 }
 
 // Within 2 ulp, with subnormal results flushed to zero. The host never calls these two.
@@ -66,6 +93,9 @@ FF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memo
 template <int kPending>
 FF_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wgmma may read them
+#endif
 }
 
 // Four 8x8 matrices of 16-bit values, one to a register. Each lane names one of their 32 rows.

@@ -8,9 +8,10 @@ namespace ff::cuda {
 inline constexpr int kWidestHead = 128;
 
 struct Card {
+  int index;
   int multiprocessors;
   int shared_bytes;  // the most that one block may have
-  int generation;    // the compute capability's first number
+  int generation;    // the compute capability's first number, of the code that the card runs
 };
 
 Card card_of(int device);

@@ -1,9 +1,17 @@
 #include "cuda/launch.cuh"
 
+#include <map>
+#include <set>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 namespace ff::cuda {
+namespace {
+
+__global__ void nothing() { follow_previous_kernel(); }
+
+}  // namespace
 
 void check(cudaError_t status, const char* what) {
   if (status != cudaSuccess) {
@@ -23,25 +31,29 @@ const char* problem_with(const void* kernel) {
 }
 
 void allow_shared_bytes(const void* kernel, Index bytes, const Card& card) {
-  if (bytes <= 48 << 10) return;
+  thread_local std::set<std::pair<const void*, int>> allowed;
+  if (bytes <= 48 << 10 || allowed.contains({kernel, card.index})) return;
   // The card's limit and not this call's need, so that another thread's call cannot lower it.
   check(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes),
       "asking for shared memory");
+  allowed.insert({kernel, card.index});
 }
 
 Index resident_blocks(const void* kernel, int threads, Index shared_bytes, const Card& card) {
   allow_shared_bytes(kernel, shared_bytes, card);
-  int each;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
-        "sizing a grid");
+  thread_local std::map<std::tuple<const void*, int, int, Index>, int> known;
+  int& each = known[{kernel, card.index, threads, shared_bytes}];
+  if (each == 0)
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
+          "sizing a grid");
   return Index{max(each, 1)} * card.multiprocessors;
 }
 
 Card card_of(int device) {
-  thread_local int known_device;
   thread_local Card known = {};
-  if (known.multiprocessors == 0 || device != known_device) {
+  // The tests' emulator has no index, and plays several cards.
+  if (known.multiprocessors == 0 || device != known.index || device < 0) {
     // A new thread has no context until this binds one, and TMA descriptors cannot be made without.
     check(cudaSetDevice(device), "selecting the card");
     const auto attribute = [&](cudaDeviceAttr name) {
@@ -49,10 +61,13 @@ Card card_of(int device) {
       check(cudaDeviceGetAttribute(&value, name, device), "reading the card's properties");
       return value;
     };
-    known = {attribute(cudaDevAttrMultiProcessorCount),
-             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-             attribute(cudaDevAttrComputeCapabilityMajor)};
-    known_device = device;
+    // A card may run code that the driver has compiled from an older generation's.
+    cudaFuncAttributes code = {};
+    cudaFuncGetAttributes(&code, reinterpret_cast<const void*>(nothing));
+    known = {
+        device, attribute(cudaDevAttrMultiProcessorCount),
+        attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+        code.ptxVersion < 90 ? code.ptxVersion / 10 : attribute(cudaDevAttrComputeCapabilityMajor)};
   }
   return known;
 }

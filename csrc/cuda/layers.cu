@@ -11,6 +11,7 @@ constexpr int kThreads = 128;
 
 // A block copies a row, of two-byte elements.
 __global__ void __launch_bounds__(kThreads) pooled_rows(const __grid_constant__ PooledRows args) {
+  follow_previous_kernel();
   const Index sequence = blockIdx.x, row = args.row_of(sequence);
   for (Index col = threadIdx.x; col < args.x.cols; col += kThreads) {
     *reinterpret_cast<std::uint16_t*>(args.out.at(sequence, col)) =

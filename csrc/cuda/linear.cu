@@ -1,9 +1,11 @@
 // Half-precision products on tensor cores, with an epilogue or its derivative applied on the chip.
 #include <algorithm>
+#include <span>
 
 #include "cuda/column_sums.cuh"
 #include "cuda/epilogue.cuh"
-#include "cuda/hopper.h"
+#include "cuda/hopper/products.h"
+#include "cuda/linear_few_rows.h"
 #include "cuda/warp_product.cuh"
 
 namespace ff::cuda {
@@ -98,6 +100,7 @@ struct ForwardParameters {
 template <class B>
 __global__ void __launch_bounds__(kThreads)
     linear(const __grid_constant__ ForwardParameters parameters) {
+  follow_previous_kernel();
   Corner corner = corner_of_block<B>(parameters.x.rows);
   int index = 0;
   for (Index cols;
@@ -107,8 +110,8 @@ __global__ void __launch_bounds__(kThreads)
   }
   const Projection& projection = parameters.projections[index];
   const float* sums = multiply<B>(parameters.x, projection.weight, corner);
-  const auto finish = [&](const auto& pack, Index row, Index col) {
-    apply(projection.epilogue, pack, row, col);
+  const auto finish = [&]<int W>(const Pack<W>& pack, Index row, Index col) {
+    Finisher(projection.epilogue, InRow<W>{row, col}).finish(pack);
   };
   if (parameters.wide) {
     each_pack<B, kWide>(sums, corner, projection.epilogue.out, finish);
@@ -126,16 +129,16 @@ struct BackwardParameters {
 template <class B>
 __global__ void __launch_bounds__(kThreads)
     hidden_backward(const __grid_constant__ BackwardParameters parameters) {
+  follow_previous_kernel();
   const ActivationBackward& epilogue = parameters.args.epilogue;
   const Corner corner = corner_of_block<B>(parameters.args.x.rows);
   float* sums = multiply<B>(parameters.args.x, parameters.args.weight, corner);
   const auto finish = [&]<int W>() {
     Pack<W> grad_bias = {};
-    each_pack<B, W>(sums, corner, epilogue.grad_pre,
-                    [&](const Pack<W>& grad, Index row, Index col) {
-                      differentiate(epilogue, grad, load<W>(epilogue.pre_activation, row, col), row,
-                                    col, grad_bias);
-                    });
+    each_pack<B, W>(
+        sums, corner, epilogue.grad_pre, [&](const Pack<W>& grad, Index row, Index col) {
+          grad_bias = grad_bias + differentiate(epilogue, InRow<W>{row, col}, [&] { return grad; });
+        });
     if (!parameters.grad_bias) return;
     __syncthreads();  // the threads' sums take the place of the tile
     store_partials<kThreads, B::kCols / W>(grad_bias, sums, parameters.grad_bias.partials,
@@ -166,35 +169,41 @@ void with_blocking(const Matrix& x, const Matrix& weight, Index cols, const Card
 }
 
 #ifdef FF_HOPPER
-// Whether Hopper's product can take these operands, and has most of a tile of rows to work on.
-bool suits_hopper(const Card& card, Activation activation, const Matrix& x,
+// Whether Hopper's product can take these factors, and these operands of its epilogue.
+bool suits_hopper(const Card& card, const Matrix& x, const Matrix& weight,
                   std::initializer_list<Matrix> others) {
-  const auto suits_tma = [&](const Matrix& m) {
-    return !m || (m.dtype == x.dtype && is_packable(m) && min(m.rows, m.cols) > 0 &&
-                  max(m.rows, m.cols) <= 1 << 30 && (m.rows == 1 || m.row_stride >= m.cols));
+  const auto is_usual = [&](const Matrix& m) {
+    return !m || (m.dtype == x.dtype && is_packable(m) && max(m.rows, m.cols) <= 1 << 30);
   };
-  return hopper::is_enabled && card.generation == 9 && x.dtype != Dtype::kFloat32 && x.rows > 64 &&
-         (activation == Activation::kGelu || activation == Activation::kRelu) && suits_tma(x) &&
-         std::all_of(others.begin(), others.end(), suits_tma);
+  const auto suits_tma = [&](const Matrix& m) {
+    return is_usual(m) && min(m.rows, m.cols) > 0 && (m.rows == 1 || m.row_stride >= m.cols);
+  };
+  return hopper::is_enabled && card.generation == 9 && suits_tma(x) && suits_tma(weight) &&
+         std::ranges::all_of(others, is_usual);
 }
 #endif
 
 }  // namespace
 
 void run(const Linear& args, Context& context) {
+  const std::span projections(args.projections, args.count);
+  for (const Projection& projection : projections) check_operands(args.x, projection.weight);
+  if (has_few_rows(args)) return run_few_rows(args, context);
 #ifdef FF_HOPPER
-  const Matrix& weight = args.projections[0].weight;
-  const Epilogue& e = args.projections[0].epilogue;
-  if (args.count == 1 && !e.gate && !e.dropout && !e.residual &&
-      suits_hopper(context.card, e.activation, args.x, {weight, e.bias, e.pre_activation, e.out})) {
-    return hopper::run(args.x, args.projections[0], context);
+  const bool by_depth = projections[0].weight.col_stride != 1;
+  if (std::ranges::all_of(projections, [&](const Projection& projection) {
+        const Epilogue& e = projection.epilogue;
+        return suits_hopper(context.card, args.x,
+                            by_depth ? projection.weight.transposed() : projection.weight,
+                            {e.out, e.bias, e.pre_activation, e.gate, e.residual});
+      })) {
+    return hopper::run(args, context);
   }
 #endif
   ForwardParameters parameters{args.x, {}, true};
   Index cols = 0;
   for (int i = 0; i < args.count; ++i) {
-    const Projection& projection = parameters.projections[i] = args.projections[i];
-    check_operands(args.x, projection.weight);
+    const Projection& projection = parameters.projections[i] = projections[i];
     parameters.wide &= is_packable(projection.epilogue);
     cols += projection.weight.rows;
   }
@@ -211,17 +220,9 @@ void run(const HiddenBackward& args, Context& context) {
   check_operands(args.x, args.weight);
 #ifdef FF_HOPPER
   const ActivationBackward& e = args.epilogue;
-  if (!e.gate && !e.dropout &&
-      suits_hopper(context.card, e.activation, args.x,
-                   {args.weight.transposed(), e.pre_activation, e.grad_pre, e.out})) {
-    hopper::run(args, context);
-    // The derivative of no activation, with nothing stored, is a sum of columns.
-    if (e.grad_bias)
-      run(
-          ActivationBackward{
-              e.grad_pre, e.grad_pre, {}, {}, {}, e.grad_bias, {}, Activation::kNone, {}},
-          context);
-    return;
+  if (suits_hopper(context.card, args.x, args.weight.transposed(),
+                   {e.pre_activation, e.gate, e.grad_pre, e.grad_gate, e.out})) {
+    return hopper::run(args, context);
   }
 #endif
   with_blocking(args.x, args.weight, args.weight.rows, context.card, [&]<class B>() {

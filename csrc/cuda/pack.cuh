@@ -27,6 +27,18 @@ FF_DEVICE void unrolled(Body body) {
   for (int i = 0; i < N; ++i) body(i);
 }
 
+template <int W>
+FF_DEVICE Pack<W> operator+(Pack<W> a, const Pack<W>& b) {
+  unrolled<W>([&](int i) { a[i] += b[i]; });
+  return a;
+}
+
+template <int W>
+FF_DEVICE Pack<W> operator*(Pack<W> a, const Pack<W>& b) {
+  unrolled<W>([&](int i) { a[i] *= b[i]; });
+  return a;
+}
+
 FF_INLINE bool starts_packs(Index elements, Dtype dtype) {
   return (elements & (dtype == Dtype::kFloat32 ? 3 : 7)) == 0;
 }
@@ -46,6 +58,11 @@ template <class... Operands>
 bool are_packable(const Operands&... operands) {
   return (is_packable(operands) && ...);
 }
+
+template <class T>
+inline constexpr Dtype kDtype = std::is_same_v<T, float>    ? Dtype::kFloat32
+                                : std::is_same_v<T, __half> ? Dtype::kFloat16
+                                                            : Dtype::kBFloat16;
 
 template <class T>
 FF_DEVICE std::uint32_t to_pair(float low, float high) {

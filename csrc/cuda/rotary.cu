@@ -8,6 +8,7 @@ constexpr int kThreads = 128;
 
 template <int W>
 __global__ void __launch_bounds__(kThreads) rotary(const __grid_constant__ Rotary args) {
+  follow_previous_kernel();
   const int half = args.cos.cols / 2;
   const unsigned heads = static_cast<unsigned>(args.x.cols) / (2 * half);
   const Index flat_head = Index{blockIdx.x} * blockDim.y + threadIdx.y;

@@ -30,6 +30,7 @@ struct Place {
 template <int W, bool kStreams, Dtype kHalf = Dtype::kAbsent>
 __global__ void __launch_bounds__(kLargestTeam)
     softmax_forward(const __grid_constant__ SoftmaxForward args) {
+  follow_previous_kernel();
   const Place place(args.scores);
   const Team<W, kStreams> team(place.sample < args.scores.samples, args.scores.first.cols);
   const auto typed_row = [&](MatrixGrid grid) {
@@ -107,6 +108,7 @@ __global__ void __launch_bounds__(kLargestTeam)
 template <int W, bool kStreams>
 __global__ void __launch_bounds__(kLargestTeam)
     softmax_backward(const __grid_constant__ SoftmaxBackward args) {
+  follow_previous_kernel();
   const Place place(args.probabilities);
   const Team<W, kStreams> team(place.sample < args.probabilities.samples,
                                args.probabilities.first.cols);

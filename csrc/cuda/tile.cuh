@@ -5,29 +5,35 @@
 
 namespace ff::cuda {
 
-// Rows are cut into chunks of 16 bytes, which each row stores in an order of its own. The same
-// chunk of eight neighbouring rows, which is what ldmatrix reads, then lies in all 32 banks.
+// A tile is stored as panels of at most 128 bytes a row, one after another. Their rows are cut into
+// chunks of 16 bytes, which each row stores in an order of its own. The same chunk of eight
+// neighbouring rows, which is what ldmatrix reads, then lies in all 32 banks. TMA and wgmma know
+// this layout as their 128-byte swizzle, or for a narrow tile their 64-byte one.
 template <class T, int kRows_, int kCols_>
 struct Tile {
   using Element = T;
   static constexpr int kRows = kRows_, kCols = kCols_;
   static constexpr unsigned kPerChunk = 16 / sizeof(T), kChunks = kCols / kPerChunk;
-  static_assert(kChunks == 4 || kChunks % 8 == 0);
+  static constexpr unsigned kPanelRowBytes = kChunks == 4 ? 64 : 128,
+                            kPanelBytes = kRows * kPanelRowBytes;
+  static_assert((kChunks == 4 || kChunks % 8 == 0) && kRows % 8 == 0);
 
-  alignas(128) T elements[kRows * kCols];
+  alignas(8 * kPanelRowBytes) T elements[kRows * kCols];
 
   // In bytes.
   static FF_DEVICE unsigned offset(unsigned row, unsigned col) {
-    const unsigned order = kChunks == 4 ? row / 2 % 4 : row % 8;
-    return row * kChunks * 16 + (col * unsigned{sizeof(T)} ^ order * 16);
+    const unsigned order = kChunks == 4 ? row / 2 % 4 : row % 8, byte = col * unsigned{sizeof(T)};
+    return panel_of(byte) + row * kPanelRowBytes + (within_panel(byte) ^ order * 16);
   }
 
   // The element at `offset` within the block whose corner is (top, left). `top` is a multiple of 8,
   // and `left` shares no bit with the offset's column. In an unrolled loop this is one xor for each
   // `left`, and `top` becomes part of the instruction.
   FF_DEVICE const T* in_block(unsigned top, unsigned left, unsigned offset) const {
-    const char* rows = reinterpret_cast<const char*>(elements + top * kCols);
-    return reinterpret_cast<const T*>(rows + (offset ^ left * unsigned{sizeof(T)}));
+    const unsigned byte = left * unsigned{sizeof(T)};
+    const char* rows =
+        reinterpret_cast<const char*>(elements) + panel_of(byte) + top * kPanelRowBytes;
+    return reinterpret_cast<const T*>(rows + (offset ^ within_panel(byte)));
   }
 
   FF_DEVICE const T* at(unsigned row, unsigned col) const {
@@ -59,6 +65,12 @@ struct Tile {
       }
     }
   }
+
+ private:
+  static FF_DEVICE unsigned panel_of(unsigned byte) {
+    return kChunks > 8 ? byte / 128 * kPanelBytes : 0;
+  }
+  static FF_DEVICE unsigned within_panel(unsigned byte) { return kChunks > 8 ? byte % 128 : byte; }
 };
 
 // Copies successive tiles of a matrix to shared memory, with zeros beyond its edges. They lie one
@@ -86,7 +98,8 @@ class TileReader {
     if (is_packable_) {
       unrolled<Tile::kRows / kRowsAtOnce>([&](int i) {
         const int top = i * kRowsAtOnce;
-        copy_async(tile.at(top % 8 + row(), col()) + top / 8 * 8 * Tile::kCols, source, top < rows);
+        copy_async(tile.at(top % 8 + row(), col()) + top / 8 * 8 * Tile::kPanelRowBytes / sizeof(T),
+                   source, top < rows);
         source += kRowsAtOnce * row_stride_;
       });
     } else {

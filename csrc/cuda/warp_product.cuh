@@ -15,6 +15,11 @@ void with_half_type(Dtype dtype, Body body) {
                            : body.template operator()<__nv_bfloat16>();
 }
 
+// Tells the compiler that all lanes have this value, so that it may go in a uniform register.
+FF_DEVICE unsigned warp_uniform(unsigned x) {
+  return __float_as_uint(__shfl_sync(kAllLanes, __uint_as_float(x), 0));
+}
+
 // Four neighbouring lanes, a quad, share a row.
 FF_DEVICE float quad_sum(float x) {
   x += __shfl_xor_sync(kAllLanes, x, 1);
@@ -124,13 +129,19 @@ struct WarpMatrix {
     } else {
       unrolled<kDepth / 16>([&](int step) {
         std::uint32_t left[kRows / 16][4];
-        unrolled<kRows / 4>([&](int i) {
-          const int r = i / 4 * 2 + i % 2, c = step * 4 + (i & 2);
-          left[i / 4][i % 4] = to_pair<T>(a(r, c), a(r, c + 1));
-        });
+        a.template as_left_operand<T>(step, left);
         add_step<true>(left, b, 0, step);
       });
     }
+  }
+
+  // Sixteen columns, from column 16 * step on, rounded to T.
+  template <class T>
+  FF_DEVICE void as_left_operand(int step, std::uint32_t (&left)[kRows / 16][4]) const {
+    unrolled<kRows / 4>([&](int i) {
+      const int r = i / 4 * 2 + i % 2, c = step * 4 + (i & 2);
+      left[i / 4][i % 4] = to_pair<T>((*this)(r, c), (*this)(r, c + 1));
+    });
   }
 
  private:

@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -15,10 +15,20 @@ import fusedformer as ff
 TESTS = Path(__file__).parents[1]
 SYNCHRONISATIONS = [
     (path.name, number)
-    for path in sorted((TESTS.parent / "csrc" / "cuda").glob("*.cu*"))
+    for path in sorted((TESTS.parent / "csrc" / "cuda").rglob("*.cu*"))
     for number, line in enumerate(path.read_text().splitlines(), 1)
-    if re.match(r"\s+(__syncthreads|__syncwarp|wait_for_copies<.*>)\(\);", line)
+    if re.search(r"(__sync(threads|warp)|wait_for_\w+<.*>|_cluster)\(\);|\.wait\(parity", line)
+    and "implied" not in line
 ]
+
+
+def on_hopper(function):
+    def run(*inputs):
+        with emulated_gpu.as_hopper():
+            return function(*inputs)
+
+    return run
+
 
 # function, and the shapes of its inputs
 WORKLOADS = [
@@ -27,6 +37,10 @@ WORKLOADS = [
     (ff.feed_forward, [(40, 200), (40, 200), (40,), (200, 40), (200,)]),
     (ff.attention, [(20, 1, 60, 16), (20, 1, 70, 16), (20, 1, 70, 16), (1, 70)]),
     (ff.attention, [(1, 1, 70, 16), (1, 1, 0, 16), (1, 1, 0, 16)]),
+    (partial(ff.linear, activation="relu"), [(5, 200), (24, 200)]),
+    (on_hopper(ff.attention), [(1, 1, 70, 16)] * 3),
+    (on_hopper(ff.linear), [(70, 72), (72, 72)]),
+    (on_hopper(ff.linear), [(1100, 456), (136, 456)]),
 ]
 
 
@@ -47,7 +61,7 @@ def is_noticed(index, downwards, expected):
     try:
         return not all(map(torch.equal, results(index, downwards), expected))
     except RuntimeError as error:
-        return "copies under way" in str(error)
+        return bool(re.search("under way|barrier|for ever|not running", str(error)))
 
 
 @pytest.mark.parametrize("index", range(len(WORKLOADS)))

@@ -1,4 +1,4 @@
-"""Hopper's products on such a card. The emulator tests which calls reach them."""
+"""Hopper's products, with each of their tiles."""
 
 from contextlib import contextmanager
 from functools import partial
@@ -7,73 +7,110 @@ import pytest
 import torch
 
 import eager
+import emulated_gpu
 import fusedformer as ff
 from conformance import arrange, conform
 from fusedformer.backends import cuda_library
+from fusedformer.ops.qkv import qkv
 
 pytestmark = [
     pytest.mark.parametrize("device", ["cuda-gpu", "cuda-emulated-upwards"], indirect=True),
     pytest.mark.parametrize("dtype", ["bfloat16", "float16"], indirect=True),
 ]
+# The rows and columns of a tile, and the blocks that share its weights.
+PLANS = [(128, 192, 2), (128, 192, 1), (128, 128, 2), (64, 128, 1), (64, 64, 1)]
 
 
 @pytest.fixture
-def expect_launches(device):
-    if device == "cuda" and not cuda_library.runs_hopper_products(torch.device(device)):
+def expect_use(device):
+    if not cuda_library.runs_hopper_products(torch.device(device)):
         pytest.skip("needs a Hopper card, and its products built")
 
     @contextmanager
-    def expect(count):
+    def expect(is_used=True):
         if device == "cuda":
-            with torch.profiler.profile() as profile:
+            with ff.hopper_products(), torch.profiler.profile() as profile:
                 yield
-            assert sum("hopper" in event.name for event in profile.events()) == count
+            assert any("hopper" in event.name for event in profile.events()) == is_used
         else:
-            before = cuda_library.load().ff_emulator_hopper_launches()
+            before = cuda_library.load().ff_emulator_boxes()
             yield
-            assert cuda_library.load().ff_emulator_hopper_launches() - before == count
+            assert (cuda_library.load().ff_emulator_boxes() > before) == is_used
 
     return expect
 
 
-def check(randn, rows, width, hidden, layout="contiguous", bias=True, frozen=(), **options):
-    w1, w2 = randn(hidden, width, scale=width**-0.5), randn(width, hidden, scale=hidden**-0.5)
+@pytest.fixture(params=PLANS, ids=str)
+def plan(request, expect_use):
+    cuda_library.load().ff_cuda_force_plan(*request.param)
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+    cuda_library.load().ff_cuda_force_plan(0, 0, 0)
+
+
+def check(randn, rows, width, hidden, layout="contiguous", is_gated=False, frozen=(), **options):
+    w1, up = (arrange(w, layout) for w in randn(2, hidden, width, scale=width**-0.5))
+    w2 = arrange(randn(width, hidden, scale=hidden**-0.5), layout)
     conform(
-        partial(ff.feed_forward, **options),
-        partial(eager.feed_forward, **options),
-        *(randn(rows, width), arrange(w1, layout), randn(hidden) if bias else None),
-        *(arrange(w2, layout), randn(width)),
+        lambda *x: ff.feed_forward(*x[:5], up=x[5], **options),
+        lambda *x: eager.feed_forward(*x[:5], up=x[5], **options),
+        *(randn(rows, width), w1, None if frozen else randn(hidden), w2, randn(width)),
+        up if is_gated else None,
         frozen=frozen,
     )
 
 
-@pytest.mark.parametrize("activation", ["gelu", "relu"])
-@pytest.mark.parametrize("sizes", [(65, 8, 8), (300, 200, 264)], ids=str)
-@pytest.mark.parametrize("options", [{}, {"bias": False, "frozen": (3,)}], ids=["all", "least"])
-def test_forward_and_backward(randn, expect_launches, activation, sizes, options):
-    # Forward with and without gradients, and backward.
-    with ff.hopper_products(), expect_launches(3):
-        check(randn, *sizes, activation=activation, **options)
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_every_tile_with_several_for_a_block(randn, device, expect_use, plan, layout):
+    """No size is a multiple of a tile's, and the second product goes round the ring of stages."""
+    rows = 650 if device == "cpu" else 20_001
+    x, weight, bias = randn(rows, 136), arrange(randn(392, 136, scale=0.1), layout), randn(392)
+    inputs = x, weight, bias
+    with expect_use():
+        conform(
+            partial(ff.linear, activation="gelu"), partial(eager.linear, activation="gelu"), *inputs
+        )
+        conform(
+            ff.linear, eager.linear, randn(70, 520), arrange(randn(72, 520, scale=0.05), layout)
+        )
+
+
+def test_three_projections_of_different_widths(randn, expect_use, plan):
+    x, weight, bias = randn(130, 48), randn(200, 48, scale=0.1), randn(200)
+    expected = eager.linear(x.float(), weight.float(), bias.float()).to(x.dtype)
+    with expect_use():
+        found = qkv(x, weight, bias, weight[:8], bias[:8], weight[64:], bias[64:])
+    for part, wanted in zip(found, (expected, expected[:, :8], expected[:, 64:]), strict=True):
+        torch.testing.assert_close(part, wanted)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": "gelu"},
+        {"activation": "relu", "frozen": (3,)},
+        {"activation": "silu", "is_gated": True, "dropout_p": 0.1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("sizes", [(65, 8, 8), (1100, 72, 136)], ids=str)
+def test_epilogues_and_their_derivatives(randn, device, expect_use, sizes, options):
+    if device == "cpu":
+        emulated_gpu.run_threads(downwards="is_gated" in options)
+    with expect_use():
+        check(randn, *sizes, **options)
 
 
 @pytest.mark.parametrize(
     ("sizes", "options"),
-    [
-        ((64, 16, 16), {}),
-        ((70, 12, 16), {}),
-        ((70, 16, 12), {}),
-        ((70, 16, 16), {"layout": "misaligned"}),
-        ((70, 16, 16), {"layout": "transposed"}),
-        ((70, 16, 16), {"activation": "silu"}),
-        ((70, 16, 16), {"dropout_p": 0.1}),
-    ],
+    [((70, 12, 16), {}), ((70, 16, 12), {}), ((70, 16, 16), {"layout": "misaligned"})],
     ids=str,
 )
-def test_other_calls_keep_the_general_kernel(randn, expect_launches, sizes, options):
-    with ff.hopper_products(), expect_launches(0):
+def test_what_tma_cannot_read_keeps_the_general_kernel(randn, expect_use, sizes, options):
+    with expect_use(False):
         check(randn, *sizes, **options)
 
 
-def test_they_are_off_until_they_have_passed_on_a_card(randn, expect_launches):
-    with expect_launches(3 * ff.backends.PASSED_ON_A_GPU["hopper_products"]):
+def test_they_can_be_turned_off(randn, expect_use):
+    with expect_use(False), ff.hopper_products(False):
         check(randn, 70, 16, 16)

@@ -55,8 +55,13 @@ def test_the_intended_instructions(instructions):
             assert uses(found, r"LDGSTS\.E\.BYPASS.*\.128"), name
             assert uses(found, r"STG\.E\.128"), name
             # Float32 on tensor cores would be TF32.
-            assert uses(found, r"HMMA\.16816\.F32") == uses(found, "LDSM") != is_float32, name
-            counts[architecture][0] += 1
+            is_grouped = architecture == "sm_90a" and "attention" in name
+            product = r"HGMMA\.64x\d+x16\.F32" if is_grouped else r"HMMA\.16816\.F32"
+            assert uses(found, product) == uses(found, "HG?MMA") != is_float32, name
+            counts[architecture.removesuffix("a")][0] += 1
+        elif "8few_rowsI" in name:
+            assert uses(found, r"LDG\.E\.128"), name
+            assert uses(found, r"HMMA\.16816\.F32"), name
         elif "rotaryILi8E" in name:
             assert uses(found, r"LDG\.E\.128"), name
             assert uses(found, r"STG\.E\.128"), name
@@ -70,10 +75,14 @@ def test_the_intended_instructions(instructions):
 
 @pytest.mark.skipif(bool(cuda_library.hopper_absence()), reason="they are not built")
 def test_hoppers_products_use_wgmma_and_tma(instructions):
-    kernels = [
-        found for (architecture, _), found in instructions.items() if architecture == "sm_90a"
-    ]
-    assert len(kernels) == 4
+    kernels = [found for (_, name), found in instructions.items() if "Tiling" in name]
+    assert len(kernels) == 18
     for found in kernels:
-        for intended in (r"HGMMA\.64x128x16\.F32", "UTMALDG.*MULTICAST", "UTMASTG", "USETMAXREG"):
+        for intended in (r"HGMMA\.64x\d+x16\.F32", "UTMALDG.*MULTICAST", "STSM", r"STG\.E\.128"):
             assert uses(found, intended), intended
+    assert sum(uses(found, "USETMAXREG") for found in kernels) == 10
+
+
+def test_every_kernel_that_may_start_early_waits(instructions):
+    for (architecture, name), found in instructions.items():
+        assert uses(found, "ACQBULK") == (int(re.search(r"\d+", architecture)[0]) >= 90), name

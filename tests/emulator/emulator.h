@@ -1,4 +1,4 @@
-// Runs CUDA kernels on the host, with a fiber for each thread of a block.
+// Runs CUDA kernels on the host, with a fiber for each thread of a cluster.
 //
 // It is as unkind as a GPU may be. A warp runs until it reaches a barrier before the next one
 // starts, in either order. Shared memory starts as NaN. An asynchronous copy spoils its target when
@@ -15,6 +15,9 @@ namespace emulator {
 extern uint3 thread_index, block_index;
 extern dim3 block_size, grid_size;
 extern char* shared;
+extern bool is_hopper;
+// Where a block's shared memory starts, as instructions address it.
+inline constexpr std::uint32_t kSharedStart = 1024;
 
 // Where in a kernel's source a call stands.
 struct Site {
@@ -33,9 +36,11 @@ using WarpInstruction = void (*)(Lane* lanes);
 void shuffle(Lane* lanes);        // given: a value, and the lane to read
 void load_matrices(Lane* lanes);  // given: a row
 void load_matrices_transposed(Lane* lanes);
-void multiply_half(Lane* lanes);  // given: a, b and the sums
+void store_matrices(Lane* lanes);  // given: four registers
+void multiply_half(Lane* lanes);   // given: a, b and the sums
 void multiply_bfloat16(Lane* lanes);
 
+void* driver_function(const char* name);
 cudaError_t launch(const void* kernel, const cudaLaunchConfig_t& config,
                    const std::function<void()>& body);
 
@@ -43,6 +48,14 @@ cudaError_t launch(const void* kernel, const cudaLaunchConfig_t& config,
 Lane& own_lane();
 void join_warp(WarpInstruction instruction);
 bool join_block(Site site, bool vote);
+// Lets other warps run until `condition` holds. If none can make it hold, the launch fails.
+void wait_until(const std::function<bool()>& condition);
+// The running thread's number in its cluster.
+int own_thread();
+// The place like `own` in the shared memory of the cluster's block `rank`, which must be running.
+char* in_block(int rank, const void* own);
+// What starts at an address in shared memory. Throws unless all `bytes` are the block's.
+char* shared_at(std::uint32_t address, int bytes);
 void queue_copy(void* to, const uint4& bytes);
 void commit_copies();
 void land_copies(int pending_groups);

@@ -1,27 +1,32 @@
 // The fibers, and the part of CUDA's runtime that the launchers call.
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
-#include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
-#include "emulator.h"
+#include "hopper.h"
 
 namespace emulator {
 
 uint3 thread_index, block_index;
 dim3 block_size, grid_size;
 char* shared;
+bool is_hopper;
 
 namespace {
 
-// The least that any supported card has, and few multiprocessors, so that small inputs fill it.
-constexpr int kSharedBytes = 99 << 10, kUnaskedSharedBytes = 48 << 10, kMultiprocessors = 4;
+// Hopper's, or else the least that any supported card has.
+int most_shared_bytes() { return (is_hopper ? 227 : 99) << 10; }
+// Few multiprocessors, so that small inputs fill the card.
+constexpr int kUnaskedSharedBytes = 48 << 10, kMultiprocessors = 4;
 constexpr int kMostThreads = 1024, kStackBytes = 128 << 10;
 
 struct Copy {
@@ -30,7 +35,7 @@ struct Copy {
   int group;
 };
 
-enum class State { kReady, kAtWarp, kAtBarrier, kDone };
+enum class State { kReady, kWaiting, kAtWarp, kAtBarrier, kDone };
 
 using Registers = void* [5];
 
@@ -39,21 +44,29 @@ struct Fiber {
   State state;
   uint3 index;
   WarpInstruction instruction;
+  const std::function<bool()>* condition;
   int barrier_line, group;
   bool started;
   std::deque<Copy> copies;
   std::unique_ptr<char[]> stack;
 };
 
+struct Block {
+  std::unique_ptr<char, void (*)(void*)> memory{nullptr, std::free};
+  unsigned index;
+  bool votes, outcome;
+};
+
 std::mutex one_launch;
+Block blocks[2];
+int threads, cluster, shared_bytes;
 Fiber fibers[kMostThreads];
 Lane lanes[kMostThreads];
 int running;
 Registers scheduler;
 const std::function<void()>* kernel_body;
 const char* failure;
-bool votes, outcome;
-std::map<const void*, int> asked_shared_bytes;
+std::set<const void*> asked_for_shared_memory;
 
 int launches;
 bool reversed, skips_kernels;
@@ -92,6 +105,8 @@ void serve() {
 void resume(int thread) {
   Fiber& fiber = fibers[running = thread];
   thread_index = fiber.index;
+  block_index = {blocks[thread / threads].index, 0, 0};
+  shared = blocks[thread / threads].memory.get();
   fiber.started ? switch_fiber(scheduler, fiber.registers) : start(fiber);
   if (failure) throw std::runtime_error(failure);
 }
@@ -109,27 +124,78 @@ void require_converged(int first, int count) {
   }
 }
 
-void run_warp(int first) {
-  for (;;) {
-    for (int lane = 0; lane < 32; ++lane) resume(first + in_order(lane, 32));
+bool all_are(State state, int first, int count) {
+  return std::all_of(fibers + first, fibers + first + count,
+                     [&](const Fiber& fiber) { return fiber.state == state; });
+}
+
+bool any_waits(int first, int count) {
+  return std::any_of(fibers + first, fibers + first + count,
+                     [](const Fiber& fiber) { return fiber.state == State::kWaiting; });
+}
+
+void release(int first, int count) {
+  for (int thread = first; thread < first + count; ++thread) fibers[thread].state = State::kReady;
+}
+
+// Returns whether any of its threads ran.
+bool run_warp(int first) {
+  for (bool has_run = false;; release(first, 32)) {
+    for (int lane = 0; lane < 32; ++lane) {
+      const int thread = first + in_order(lane, 32);
+      const Fiber& fiber = fibers[thread];
+      if (fiber.state == State::kReady ||
+          (fiber.state == State::kWaiting && (*fiber.condition)())) {
+        resume(thread);
+        has_run = true;
+      }
+    }
+    if (any_waits(first, 32)) return has_run;
     require_converged(first, 32);
-    if (fibers[first].state != State::kAtWarp) return;
+    if (fibers[first].state != State::kAtWarp) return has_run;
     fibers[first].instruction(lanes + first);
   }
 }
 
-void run_block(int threads) {
-  for (int thread = 0; thread < threads; ++thread) {
-    fibers[thread].index = {thread % block_size.x, thread / block_size.x, 0};
+// Until it can go no further by itself. Returns whether any of its threads ran.
+bool run_block(int rank) {
+  const int first = rank * threads;
+  for (bool has_run = false;; has_run = true) {
+    bool has_moved = false;
+    for (int warp = 0; warp < threads / 32; ++warp)
+      has_moved |= run_warp(first + 32 * in_order(warp, threads / 32));
+    if (!has_moved) return has_run;
+    if (any_waits(first, threads)) continue;
+    require_converged(first, threads);
+    if (fibers[first].state == State::kDone) return true;
+    blocks[rank].outcome = std::exchange(blocks[rank].votes, false);
+    release(first, threads);
+  }
+}
+
+void run_cluster(unsigned first_block) {
+  for (int rank = 0; rank < cluster; ++rank) {
+    blocks[rank].index = first_block + rank;
+    blocks[rank].votes = false;
+    std::memset(blocks[rank].memory.get(), 0xff, shared_bytes);
+  }
+  for (int thread = 0; thread < cluster * threads; ++thread) {
+    fibers[thread].index = {thread % threads % block_size.x, thread % threads / block_size.x, 0};
     fibers[thread].copies.clear();
     fibers[thread].group = 0;
   }
-  do {
-    votes = false;
-    for (int warp = 0; warp < threads / 32; ++warp) run_warp(32 * in_order(warp, threads / 32));
-    require_converged(0, threads);
-    outcome = votes;
-  } while (fibers[0].state != State::kDone);
+  release(0, cluster * threads);
+  while (!all_are(State::kDone, 0, cluster * threads)) {
+    bool has_moved = false;
+    for (int rank = 0; rank < cluster; ++rank) has_moved |= run_block(in_order(rank, cluster));
+    if (!has_moved) throw std::runtime_error("the threads wait for each other for ever");
+  }
+}
+
+void reset_hopper(bool has_failed) {
+  if (!is_hopper) return;
+  reset_products(has_failed);
+  reset_barriers(has_failed);
 }
 
 }  // namespace
@@ -139,29 +205,36 @@ cudaError_t launch(const void* kernel, const cudaLaunchConfig_t& config,
   const std::lock_guard lock(one_launch);
   block_size = config.blockDim;
   grid_size = config.gridDim;
-  const int threads = block_size.x * block_size.y, bytes = config.dynamicSmemBytes;
-  if (threads == 0 || threads % 32 || threads > kMostThreads || grid_size.x == 0 ||
-      grid_size.y * grid_size.z * block_size.z != 1 ||
-      bytes > std::max(kUnaskedSharedBytes, asked_shared_bytes[kernel])) {
+  threads = block_size.x * block_size.y, shared_bytes = config.dynamicSmemBytes, cluster = 1;
+  for (unsigned i = 0; i < config.numAttrs; ++i) {
+    if (config.attrs[i].id == cudaLaunchAttributeClusterDimension)
+      cluster = config.attrs[i].val.clusterDim.x;
+  }
+  if (threads == 0 || threads % 32 || cluster * threads > kMostThreads || grid_size.x == 0 ||
+      grid_size.y * grid_size.z * block_size.z != 1 || cluster > 2 || grid_size.x % cluster ||
+      (config.numAttrs > 0 && !is_hopper) || shared_bytes > most_shared_bytes() ||
+      (shared_bytes > kUnaskedSharedBytes && !asked_for_shared_memory.contains(kernel))) {
     return cudaErrorInvalidConfiguration;
   }
   if (skips_kernels) return cudaSuccess;
-  // Of the exact size, so that AddressSanitizer guards both ends.
-  void* memory = nullptr;
-  if (posix_memalign(&memory, 128, bytes)) return cudaErrorMemoryAllocation;
-  const std::unique_ptr<void, void (*)(void*)> owner(memory, std::free);
-  shared = static_cast<char*>(memory);
+  for (int rank = 0; rank < cluster; ++rank) {
+    // Of the exact size, so that AddressSanitizer guards both ends.
+    void* memory = nullptr;
+    if (posix_memalign(&memory, 1024, shared_bytes)) return cudaErrorMemoryAllocation;
+    blocks[rank].memory.reset(static_cast<char*>(memory));
+  }
   kernel_body = &body;
   ++launches;
   failure = nullptr;
   try {
-    for (unsigned block = 0; block < grid_size.x; ++block) {
-      block_index = {static_cast<unsigned>(in_order(block, grid_size.x)), 0, 0};
-      std::memset(shared, 0xff, bytes);
-      run_block(threads);
+    const int clusters = grid_size.x / cluster;
+    for (int index = 0; index < clusters; ++index) {
+      run_cluster(in_order(index, clusters) * cluster);
+      reset_hopper(false);
     }
   } catch (...) {
     for (Fiber& fiber : fibers) fiber.started = false;
+    reset_hopper(true);
     throw;
   }
   return cudaSuccess;
@@ -176,9 +249,28 @@ void join_warp(WarpInstruction instruction) {
 
 bool join_block(Site site, bool vote) {
   fibers[running].barrier_line = site.line;
-  votes |= vote;
+  blocks[running / threads].votes |= vote;
   pause(State::kAtBarrier);
-  return outcome;
+  return blocks[running / threads].outcome;
+}
+
+void wait_until(const std::function<bool()>& condition) {
+  fibers[running].condition = &condition;
+  if (!condition()) pause(State::kWaiting);
+}
+
+int own_thread() { return running; }
+
+char* in_block(int rank, const void* own) {
+  if (rank >= cluster || all_are(State::kDone, rank * threads, threads))
+    fail("a block reaches into one that is not running");
+  return blocks[rank].memory.get() + (static_cast<const char*>(own) - shared);
+}
+
+char* shared_at(std::uint32_t address, int bytes) {
+  if (address < kSharedStart || address + bytes > kSharedStart + shared_bytes)
+    throw std::runtime_error("an address is outside shared memory");
+  return shared + (address - kSharedStart);
 }
 
 void queue_copy(void* to, const uint4& bytes) {
@@ -210,6 +302,8 @@ extern "C" {
 
 [[gnu::visibility("default")]] void ff_emulator_reverse(bool value) { reversed = value; }
 
+[[gnu::visibility("default")]] void ff_emulator_be_hopper(bool value) { is_hopper = value; }
+
 // For timing the host's code alone.
 [[gnu::visibility("default")]] void ff_emulator_skip_kernels(bool value) { skips_kernels = value; }
 
@@ -232,19 +326,22 @@ cudaError_t cudaSetDevice(int) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) {
   if (!has_context) return cudaErrorDeviceUninitialized;
   *value = name == cudaDevAttrMultiProcessorCount      ? emulator::kMultiprocessors
-           : name == cudaDevAttrComputeCapabilityMajor ? 9
-                                                       : emulator::kSharedBytes;
+           : name == cudaDevAttrComputeCapabilityMajor ? (emulator::is_hopper ? 9 : 8)
+                                                       : emulator::most_shared_bytes();
   return cudaSuccess;
 }
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int bytes) {
-  if (bytes > emulator::kSharedBytes) return cudaErrorInvalidValue;
+  if (bytes != emulator::most_shared_bytes()) return cudaErrorInvalidValue;
   const std::lock_guard lock(emulator::one_launch);
-  emulator::asked_shared_bytes[kernel] = bytes;
+  emulator::asked_for_shared_memory.insert(kernel);
   return cudaSuccess;
 }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+  attributes->ptxVersion = emulator::is_hopper ? 90 : 80;
+  return cudaSuccess;
+}
 
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void*, int, size_t) {
   *blocks = 2;

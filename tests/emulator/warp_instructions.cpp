@@ -78,6 +78,7 @@ void shuffle(Lane* lanes) {
 
 void load_matrices(Lane* lanes) { copy<cute::SM75_U32x4_LDSM_N>(lanes); }
 void load_matrices_transposed(Lane* lanes) { copy<cute::SM75_U16x8_LDSM_T>(lanes); }
+void store_matrices(Lane* lanes) { copy<cute::SM90_U32x4_STSM_N>(lanes); }
 void multiply_half(Lane* lanes) { multiply<cute::SM80_16x8x16_F32F16F16F32_TN>(lanes); }
 void multiply_bfloat16(Lane* lanes) { multiply<cute::SM80_16x8x16_F32BF16BF16F32_TN>(lanes); }
 

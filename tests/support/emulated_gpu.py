@@ -3,6 +3,7 @@
 import os
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from fusedformer import backends
 from fusedformer.backends import cuda_library
@@ -16,6 +17,20 @@ if IS_LOADED:
 def run_threads(downwards):
     """Sets the order of blocks, of a block's warps, and of a warp's lanes."""
     cuda_library.load().ff_emulator_reverse(downwards)
+
+
+@contextmanager
+def as_hopper(is_hopper=True):
+    """Otherwise the emulator plays an older card, with less shared memory and no wgmma."""
+    cuda_library.load().ff_emulator_be_hopper(is_hopper)
+    try:
+        with (
+            patch.object(cuda_library, "runs_hopper_products", lambda device: is_hopper),
+            backends.hopper_products(is_hopper),
+        ):
+            yield
+    finally:
+        cuda_library.load().ff_emulator_be_hopper(False)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from benchmarks.gpu.adoption.evidence import Evidence, Row, op_times, table_entry, times
-from benchmarks.gpu.contenders import BACKENDS, FUSED, GRAPHS, HOPPER, HUGGING_FACE
+from benchmarks.gpu.contenders import BACKENDS, FUSED, GRAPHS, HOPPER, HUGGING_FACE, WITHOUT_HOPPER
 from benchmarks.gpu.paths import FLAG_TESTS
 from benchmarks.gpu.results import CUT_SHORT, FAILURES, NOT_REACHED, PASSED, Record
 
@@ -88,23 +88,31 @@ def _ranking(evidence: Evidence, op: str, rows: list[Row]) -> list[str] | None:
 
 def flags(evidence: Evidence) -> dict[str, Decision]:
     hopper_ratios = [
-        *_model_ratios(evidence, "inference", HOPPER),
-        *_model_ratios(evidence, "training", HOPPER),
+        *_model_ratios(evidence, "inference", FUSED, WITHOUT_HOPPER),
+        *_model_ratios(evidence, "training", FUSED, WITHOUT_HOPPER),
         *_hopper_op_ratios(evidence),
     ]
-    graph_ratios = list(_model_ratios(evidence, "inference", GRAPHS))
+    graph_ratios = list(_model_ratios(evidence, "inference", GRAPHS, FUSED))
     return {
         "cuda_graphs": _decide(
-            evidence, "cuda_graphs", evidence.checks(op="graphs"), GRAPHS, graph_ratios
+            evidence, "cuda_graphs", evidence.checks(op="graphs"), [GRAPHS], graph_ratios
         ),
         "hopper_products": _decide(
-            evidence, "hopper_products", evidence.checks(backend="hopper"), HOPPER, hopper_ratios
+            evidence,
+            "hopper_products",
+            evidence.checks(backend="hopper"),
+            [FUSED, HOPPER],
+            hopper_ratios,
         ),
     }
 
 
 def _decide(
-    evidence: Evidence, flag: str, checks: Iterable[Record], contender: str, ratios: list[float]
+    evidence: Evidence,
+    flag: str,
+    checks: Iterable[Record],
+    contenders: list[str],
+    ratios: list[float],
 ) -> Decision:
     """`ratios` are times with the flag over times without."""
     tests = evidence.cases("cuda-tests").items()
@@ -115,6 +123,7 @@ def _decide(
             row[contender]
             for stage in ("inference", "training", "ops")
             for row in evidence.rows(stage).values()
+            for contender in contenders
             if contender in row
         ],
     }
@@ -131,11 +140,11 @@ def _decide(
     return Decision(True, "its checks and tests passed, and it was never slower")
 
 
-def _model_ratios(evidence: Evidence, stage: str, contender: str) -> Iterator[float]:
+def _model_ratios(evidence: Evidence, stage: str, flagged: str, plain: str) -> Iterator[float]:
     for row in evidence.rows(stage).values():
         found = times(row, "wall_ms")
-        if contender in found and FUSED in found:
-            yield found[contender] / found[FUSED]
+        if flagged in found and plain in found:
+            yield found[flagged] / found[plain]
 
 
 def _hopper_op_ratios(evidence: Evidence) -> Iterator[float]:

@@ -15,17 +15,12 @@ from benchmarks.gpu.results import Record
 from benchmarks.gpu.worker import Case, Failure, Skip, Worker
 
 # If one does not compile the next is tried, so that the other backends still get their results.
-BUILDS = {
-    "everything": "",
-    "without Hopper's products": "-DCUTLASS_INCLUDE=OFF",
-    "without CUDA": "-DFUSEDFORMER_CUDA=OFF",
-}
-_HOPPER = "9.0"
+BUILDS = {"everything": "", "without CUDA": "-DFUSEDFORMER_CUDA=OFF"}
 
 
 def capability(worker: Worker) -> str:
     if worker.rehearse:
-        return _HOPPER
+        return "9.0"
     if not torch.cuda.is_available():
         raise Failure("torch finds no GPU; --rehearse runs on the CPU")
     return "{}.{}".format(*torch.cuda.get_device_capability())
@@ -78,16 +73,6 @@ def require_cuda_backend(worker: Worker) -> None:
         raise Failure(f"THE CUDA BACKEND CANNOT RUN: {reason}")
 
 
-def require_cutlass(worker: Worker) -> None:
-    from fusedformer.backends import cuda_library
-
-    if capability(worker) != _HOPPER:
-        raise Skip("only Hopper's products use it")
-    if reason := cuda_library.hopper_absence():
-        advice = "set CUTLASS_ROOT to a folder with CUTLASS's include/"
-        raise (Skip if worker.rehearse else Failure)(f"NO HOPPER PRODUCTS ({advice}): {reason}")
-
-
 def main() -> None:
     worker = Worker()
     worker.serve(
@@ -96,7 +81,6 @@ def main() -> None:
             Case("compile", partial(compile_if_asked, worker), worker.job.seconds_left + 5),
             Case("import", import_package),
             Case("CUDA backend", partial(require_cuda_backend, worker)),
-            Case("CUTLASS", partial(require_cutlass, worker)),
         ]
     )
 

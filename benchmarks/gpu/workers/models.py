@@ -7,7 +7,6 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -111,6 +110,7 @@ def workloads(training: bool, tiny: bool) -> list[Workload]:
 class Models:
     def __init__(self, worker: Worker, training: bool) -> None:
         self.worker, self.training = worker, training
+        self._has_hopper_products = cuda_library.runs_hopper_products(torch.device(worker.device))
 
     def cases(self) -> Iterator[Case]:
         loads = workloads(self.training, self.worker.rehearse)
@@ -133,8 +133,8 @@ class Models:
 
     def _uncompiled_contenders(self, load: Workload) -> Iterator[str]:
         yield from (contenders.FUSED, contenders.HUGGING_FACE)
-        if cuda_library.runs_hopper_products(torch.device(self.worker.device)):
-            yield contenders.HOPPER
+        if self._has_hopper_products and load.model == BERT:
+            yield contenders.WITHOUT_HOPPER
         if not self.training and load.model == BERT:
             if sum(load.lengths) <= _MOST_TOKENS_IN_A_GRAPH:
                 yield contenders.GRAPHS
@@ -145,7 +145,7 @@ class Models:
         batch = {key: x.to(self.worker.device) for key, x in token_batch(load.lengths).items()}
         model = self._contender(load.model, name)
         step = partial(self._step, model, batch)
-        with ff.hopper_products() if name == contenders.HOPPER else nullcontext():
+        with ff.hopper_products(self._has_hopper_products and name != contenders.WITHOUT_HOPPER):
             if name in contenders.OURS:  # still in evaluation mode, where no dropout differs
                 found = warm_up(step, self.worker.device)
                 self.worker.note(share_of_tolerance=self._compare(load.model, found, batch))

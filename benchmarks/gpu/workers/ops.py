@@ -30,7 +30,6 @@ _SDPA_KERNELS = {
     "SDPA cuDNN": SDPBackend.CUDNN_ATTENTION,
 }
 _PRODUCTS = ("linear", "qkv", "feed_forward")
-_HAVE_HOPPER_PRODUCTS = ("linear", "feed_forward")
 _NEED_NVCC = ("cuda", "cublas")
 
 
@@ -50,7 +49,7 @@ def cases(worker: Worker) -> Iterator[Case]:
 def _quick_contenders(load: Workload, worker: Worker) -> Iterator[str]:
     yield from (name for name in contenders.BACKENDS if name != "cublas" or load.op in _PRODUCTS)
     has_hopper = cuda_library.runs_hopper_products(torch.device(worker.device))
-    if has_hopper and load.op in _HAVE_HOPPER_PRODUCTS:
+    if has_hopper and load.op in _PRODUCTS:
         yield contenders.HOPPER
     yield contenders.EAGER
 

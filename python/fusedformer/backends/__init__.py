@@ -119,7 +119,7 @@ def _ask_gpu(op: str, index: int, kind: str) -> tuple[str, ...]:
         able.append("triton")
     measured = MEASURED.get("{}.{}".format(*capability), {})
     ranking = measured.get(op, {}).get(kind) or GPU_DEFAULTS[op][kind]
-    if uses_hopper and op in ("linear", "feed_forward") and capability == (9, 0):
+    if uses_hopper and op in ("linear", "qkv", "feed_forward") and capability == (9, 0):
         ranking = ["cuda", *ranking]
     # What comes after "torch" is never reached, but can be forced.
     return tuple(name for name in dict.fromkeys([*ranking, *able]) if name in able)

@@ -59,15 +59,21 @@ def _can_multiply(x: Tensor) -> bool:
     return x.dtype is not torch.float32 and cuda_library.problem(x.get_device(), True) is None
 
 
+def _is_as_fast_as_cublas(x: Tensor) -> bool:
+    """Even at a large product with nothing fused into it."""
+    return backends.uses_hopper and _can_multiply(x) and cuda_library.runs_hopper_products(x.device)
+
+
 def _has_rows(x: Tensor, most: int) -> bool:
     return x.dim() > 0 and x.numel() <= most * x.shape[-1]
 
 
 def suits_layers(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
-    """Its products are all our own, so it serves only where the host would be the slower."""
+    """Its products are all our own, so before Hopper it serves only small inputs."""
     is_small = x.numel() * x.shape[-1] <= _LAUNCH_BOUND // 2
     is_small = is_small and (backends.forced == "cuda" or _has_rows(x, backends.SMALL_ROWS))
-    return is_small and head_size <= WIDEST_HEAD["cuda"] and _can_multiply(x)
+    is_quickest = is_small or _is_as_fast_as_cublas(x)
+    return is_quickest and head_size <= WIDEST_HEAD["cuda"] and _can_multiply(x)
 
 
 def linear_direct(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor | None:
@@ -79,14 +85,15 @@ def linear_direct(x: Tensor, weight: Tensor, bias: Tensor | None, activation: in
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, pre: Tensor | None, activation: int
 ) -> None:
-    if activation and _can_multiply(x):
+    if _can_multiply(x) if activation else _is_as_fast_as_cublas(x):
         _linear(x.contiguous(), weight, bias, out, pre, activation)
     else:
         torch_products.linear(_this, x, weight, bias, out, pre, activation)
 
 
 def qkv(x: Tensor, *tensors: Any) -> None:
-    if _can_multiply(x) and 3 * x.numel() * len(tensors[0]) <= _LAUNCH_BOUND:
+    is_small = 3 * x.numel() * len(tensors[0]) <= _LAUNCH_BOUND
+    if _can_multiply(x) if is_small else _is_as_fast_as_cublas(x):
         _qkv(x.contiguous(), *tensors)
     else:
         torch_products.qkv(x, *tensors)
@@ -99,9 +106,9 @@ def feed_forward(x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, *rest: An
     b2, up, seed, out, pre, gate, activation, dropout_p = rest
     hidden = x.new_empty((x.shape[:-1].numel(), len(w1)))
     if up is not None:  # each element of the gate is read just before its place is written
-        gate = torch_products.product(x, up, None, hidden if gate is None else gate)
+        linear(x, up, None, gate := hidden if gate is None else gate, None, 0)
     _linear(x.contiguous(), w1, b1, hidden, pre, activation, gate, seed, dropout_p)
-    torch_products.product(hidden, w2, b2, out)
+    linear(hidden, w2, b2, out, None, 0)
 
 
 def hidden_backward(grad_out: Tensor, *rest: Any) -> None:

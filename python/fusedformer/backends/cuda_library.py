@@ -34,12 +34,20 @@ def load() -> ctypes.CDLL:
 def hopper_absence() -> str | None:
     if path is None or hasattr(load(), "ff_cuda_use_hopper"):
         return absence()
-    return "they are built only for sm_90, and with the nvidia-cutlass package installed"
+    return "they are built only for sm_90"
 
 
+@cache
 def runs_hopper_products(device: torch.device) -> bool:
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    return is_hopper and hopper_absence() is None
+    if (
+        device.type != "cuda"
+        or hopper_absence()
+        or torch.cuda.get_device_capability(device) != (9, 0)
+    ):
+        return False
+    return (
+        problem(torch.cuda.current_device() if device.index is None else device.index, True) is None
+    )
 
 
 def description() -> str:

@@ -48,7 +48,6 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
 
 
 def _both_feed_forwards(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
-    """Only the one without dropout can use Hopper's products."""
     plain = ff.feed_forward(x, w1, b1, w2, b2)
     return plain + ff.feed_forward(x, w1, b1, w2, b2, "gelu_tanh", dropout_p=0.1)
 

@@ -6,6 +6,7 @@ one node the executor's steps call the kernels bare, and note on a tape how to g
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from fusedformer.layers.steps import Steps
 from fusedformer.ops.arguments import ACTIVATION_CODES, check_dropout, check_mask, invalid
 from fusedformer.ops.attention import scale_for
 from fusedformer.ops.autocast import autocast_lower
-from fusedformer.ops.linear import Product, check_layer
+from fusedformer.ops.linear import Product, check_layer, product_gradients
 from fusedformer.ops.op import OPS, Op, is_ordinary
 from fusedformer.ops.rotary import check_rotary, needs_more_than_kernels
 from fusedformer.ops.tracing import PLAIN_TENSORS, active
@@ -193,7 +194,9 @@ class _Tape(Steps):
             tensors = autocast_lower(*tensors)
         kernels, args, results = self.run(op, (*tensors, *options), inputs is not None)
         if inputs is not None:
-            backward = partial(_op_backward, op, kernels, options)
+            backward = partial(
+                _qkv_backward if name == "qkv" else _op_backward, op, kernels, options
+            )
             saved = op.save(args[: op.arity], tuple(results))
             self._record(backward, inputs, results[: op.differentiable], saved)
         return results
@@ -296,6 +299,25 @@ def _op_backward(op: Op, kernels: Any, options: Any, needs: Any, grads: Any, sav
     return op.backward(kernels, needs, grads, saved, *options)
 
 
+def _qkv_backward(op: Op, kernels: Any, options: Any, needs: Any, grads: Any, saved: Any) -> Any:
+    """Gradients that `_new_gradients` has put side by side need three launches and not nine."""
+    stacked = None if any(grad is None for grad in grads) else grads[0]._base
+    if stacked is None or any(x._base is not stacked for x in grads) or needs[1:5] != needs[3:]:
+        return op.backward(kernels, needs, grads, saved)
+    weight, widths = torch.cat(saved[1::2]), [grad.shape[-1] for grad in grads]
+    grad_x, *of_stack = product_gradients(kernels, saved[0], [stacked], [weight], needs[:3])
+    parts = ([None] * 3 if grad is None else grad.split_with_sizes(widths) for grad in of_stack)
+    return grad_x, *chain.from_iterable(zip(*parts, strict=True))
+
+
+def _new_gradients(kernels: Any, like: Tensor, shapes: Any, needs: Sequence[bool]) -> list[Any]:
+    are_alike = len(shapes) == 3 and all(needs[:3]) and shapes[0][:-1] == shapes[1][:-1]
+    if kernels is backends.cpu or not are_alike:
+        return [like.new_empty(x) if need else None for x, need in zip(shapes, needs, strict=False)]
+    widths = [shape[-1] for shape in shapes]
+    return list(like.new_empty(*shapes[0][:-1], sum(widths)).split_with_sizes(widths, -1))
+
+
 def _add_backward(needs: Any, grads: Any, saved: Any) -> Gradients:
     return grads[0], grads[0]
 
@@ -323,10 +345,7 @@ def _attention_backward(
 ) -> Gradients:
     """Writes each gradient where its projection's backward reads it, stacked ones side by side."""
     (context, head_size), (max_q, max_k, scale, *rest) = layout, options
-    found = [
-        saved[0].new_empty(shape) if need else None
-        for shape, need in zip(shapes, needs, strict=False)
-    ]
+    found = _new_gradients(kernels, saved[0], shapes, needs)
     parts: list[Any] = found
     if len(found) < 3:
         parts = (

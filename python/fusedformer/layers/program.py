@@ -155,7 +155,7 @@ class Program:
 
         count = len(self._starts) - 1
         work = max(1, x.numel() // max(1, x.shape[-1]) * self._weights_in_layer)
-        step = max(1, min(_MOST_LAYERS, _MOST_MULTIPLY_ADDS // work))
+        step = max(1, min(_MOST_LAYERS, _MOST_MULTIPLY_ADDS // work)) if x.is_cpu else _MOST_LAYERS
         for first in range(0, count, step):
             span = self._starts[first], self._starts[min(count, first + step)]
             table = rows[0] if len(rows) == 1 else [*chain(*rows[first : first + step])]

@@ -76,6 +76,19 @@ cudaError_t start(void (*kernel)(Parameters), const cudaLaunchConfig_t& config,
 
 inline char* shared_memory() { return emulator::shared; }
 
+inline std::uint32_t shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - emulator::shared + emulator::kSharedStart;
+}
+
+using emulator::driver_function;
+
+// Launches do not overlap here. A test of the machine code sees that every kernel waits.
+inline void follow_previous_kernel() {}
+
+inline void prefetch_to_l2(const void* line) {
+  static_cast<void>(*static_cast<const volatile char*>(line));
+}
+
 inline char* in_global_memory(char* pointer) { return pointer; }
 
 inline float flushed(float x) { return std::fabs(x) < 0x1p-126f ? 0.f : x; }

@@ -1,0 +1,70 @@
+// Hopper's product with the derivative of an epilogue.
+#include "cuda/column_sums.cuh"
+#include "cuda/epilogue.cuh"
+#include "cuda/hopper/product.cuh"
+#include "cuda/hopper/products.h"
+
+namespace ff::cuda::hopper {
+namespace {
+
+struct Parameters {
+  Operands operands;
+  ActivationBackward epilogue;
+  ColumnSums grad_bias;  // with a row of partial sums for each warp of each row of tiles
+};
+
+template <class B>
+struct Backward {
+  using Place = InPatch<typename B::T>;
+
+  const Parameters& parameters;
+  Pack<kWide> grad_bias = {};
+
+  FF_DEVICE void begin(Corner corner) const {
+    prefetch_tile<B>(parameters.epilogue.pre_activation, corner);
+    prefetch_tile<B>(parameters.epilogue.gate, corner);
+  }
+
+  template <class Read>
+  FF_DEVICE void finish(Corner corner, int top, int left, Read read) {
+    const Place place(parameters.epilogue.grad_pre, top, left);
+    const auto grad_pre = differentiate(parameters.epilogue, place, read);
+    if (!parameters.grad_bias) return;
+    // Beyond the last row the product is zero.
+    unrolled<Place::kSize>([&](int i) { grad_bias[i % kWide] += grad_pre[i]; });
+    if (top - corner.row < B::kRows - 64) return;
+    unrolled<kWide>([&](int i) {
+      grad_bias[i] += __shfl_xor_sync(kAllLanes, grad_bias[i], 8);
+      grad_bias[i] += __shfl_xor_sync(kAllLanes, grad_bias[i], 16);
+    });
+    const Matrix& partials = parameters.grad_bias.partials;
+    if (threadIdx.x % kWarp < 8 && place.col < partials.cols)
+      store(partials, corner.row / B::kRows * 4 + threadIdx.x / kWarp % 4, place.col, grad_bias);
+    grad_bias = {};
+  }
+};
+
+template <class B>
+__global__ void __launch_bounds__(B::kThreads, B::kBlocksAtOnce)
+    hidden_backward(const __grid_constant__ Parameters parameters) {
+  Product<B>(parameters.operands).run(Backward<B>{parameters});
+}
+
+}  // namespace
+
+void run(const HiddenBackward& args, Context& context) {
+  with_half_type(args.x.dtype, [&]<class T>() {
+    using B = Tiling<T, true, 128, 128>;
+    const Projection projection{args.weight, {}};
+    const Operands operands = operands_for<B>(
+        {args.x, &projection, 1}, forced_plan.team ? forced_plan.team : team_for(args.x));
+    const Parameters parameters{
+        operands,
+        args.epilogue,
+        {args.epilogue.grad_bias, 4 * Index{operands.down} * operands.team, context}};
+    launch_product<B>(hidden_backward<B>, parameters, context);
+    finish(parameters.grad_bias, {}, context);
+  });
+}
+
+}  // namespace ff::cuda::hopper

@@ -1,0 +1,26 @@
+// Hopper's products. They are built for sm_90a if sm_90 is wanted, as FF_HOPPER says.
+#pragma once
+
+#include <atomic>
+
+#include "cuda/kernels.h"
+
+namespace ff::cuda::hopper {
+
+// Whether the launchers hand these the products that they can take, and let launches overlap.
+inline std::atomic<bool> is_enabled = false;
+
+// A tile of the result, and whether two blocks share each tile of weights.
+struct Plan {
+  int rows, cols, team;
+};
+// For tests and tuning: what this thread's products use instead of their own choice, unless it is
+// zeros.
+inline thread_local Plan forced_plan = {};
+
+// All operands have one half-precision dtype, and aligned rows. The weights may instead all have
+// aligned columns, and in backward they must.
+void run(const Linear& args, Context& context);
+void run(const HiddenBackward& args, Context& context);
+
+}  // namespace ff::cuda::hopper

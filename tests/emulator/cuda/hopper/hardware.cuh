@@ -1,0 +1,78 @@
+// Stands in for csrc/cuda/hopper/hardware.cuh.
+#pragma once
+
+#include "cuda/hardware.cuh"
+#include "hopper.h"
+
+namespace ff::cuda::hopper {
+
+inline bool has_wgmma() { return emulator::is_hopper; }
+
+inline void begin_products() {}
+using emulator::commit_products;
+
+template <int kPending>
+void wait_for_products(emulator::Site site = {}) {
+  if (!emulator::is_removed(site)) emulator::finish_products(kPending);
+}
+
+inline void pin(auto&) {}
+
+template <class T, bool kByDepth, bool kAdds, int N>
+void start_product(float (&sums)[N][4], std::uint64_t a, std::uint64_t b) {
+  emulator::start_product({sums[0], 8 * N, std::is_same_v<T, __half>, kByDepth, kAdds, a, b, {}});
+}
+
+template <class T, int N>
+void start_product(float (&sums)[N][4], const std::uint32_t (&a)[4], std::uint64_t b) {
+  emulator::start_product(
+      {sums[0], 8 * N, std::is_same_v<T, __half>, true, true, 0, b, {a[0], a[1], a[2], a[3]}});
+}
+
+inline void store_matrices(bool is_wanted, void* row, const std::uint32_t* from) {
+  if (!is_wanted) return;
+  emulator::Lane& lane = emulator::own_lane();
+  std::memcpy(lane.given, from, 16);
+  emulator::join_warp(emulator::store_matrices);
+  read_chunk(row);
+  std::memcpy(row, lane.result, 16);
+}
+
+template <int>
+void keep_registers() {}
+
+inline void wait_for_turn(int group) { emulator::join_numbered(1 + group, 256, true); }
+inline void give_turn_to(int group) { emulator::join_numbered(1 + group, 256, false); }
+
+inline void prefetch(const CUtensorMap&) {}
+inline void prefetch_box(const CUtensorMap&, int, int) {}
+
+inline void synchronize_cluster(emulator::Site site = {}) {
+  if (!emulator::is_removed(site))
+    emulator::join_numbered(emulator::kClusterBarrier, 2 * blockDim.x, true);
+}
+
+struct alignas(8) Barrier {
+  void initialize(int arrivals) { emulator::initialize_barrier(this, arrivals); }
+  static void publish_initialization() {}
+
+  void arrive_expecting(int bytes) { emulator::arrive(this, bytes); }
+  void arrive_in_block(int rank, bool arrives) {
+    if (arrives) emulator::arrive(emulator::in_block(rank, this), 0);
+  }
+
+  void wait(int parity, emulator::Site site = {}) {
+    if (!emulator::is_removed(site)) emulator::wait_for_phase(this, parity);
+  }
+
+  void start_copy(const void* to, const CUtensorMap& map, int row, int col, bool to_pair = false) {
+    if (!to_pair)
+      return emulator::start_box(this, const_cast<void*>(to), shared_address(to), map, row, col);
+    for (const int rank : {0, 1}) {
+      emulator::start_box(emulator::in_block(rank, this), emulator::in_block(rank, to),
+                          shared_address(to), map, row, col);
+    }
+  }
+};
+
+}  // namespace ff::cuda::hopper
