@@ -66,7 +66,7 @@ format: $(VENV)/.lint
 bench: $(VENV)/.peers $(VENV)/.built
 	$(VENV)/bin/python -m fusedformer bench --no-models --json benchmarks/results/ops.json
 	for suite in inference training layers attention_memory tools families models sweep scaling \
-		architectures int8 int8_accuracy; do \
+		architectures int8 int8_accuracy generation; do \
 		$(VENV)/bin/python -m benchmarks.cpu.$$suite || exit; done
 	$(VENV)/bin/python -m benchmarks.cpu.families --dtype bfloat16
 	$(VENV)/bin/python -m benchmarks.cpu.launch_overhead $(if $(shell command -v nvcc),--emulator)

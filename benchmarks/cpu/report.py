@@ -28,7 +28,7 @@ def main() -> None:
         "inference": inference_table(results["inference"]),
         "training": training_table(results["training"]),
         "sentences": sentences_table(results["tools"]),
-        "generation": generation_table(results["tools"]),
+        "generation": generation_table(results["generation"]),
         "families_float32": families_table(results["families-float32"]),
         "families_bfloat16": families_table(results["families-bfloat16"]),
         "models": models_table(results["models"]),
@@ -236,26 +236,20 @@ def sentences_table(rows: list[dict[str, Any]]) -> str:
                 *(f"{x:.2f}×" for x in speedups(row)),
             ]
             for row in rows
-            if "memory floor" not in row["ms"]
         ),
         text_columns=2,
     )
 
 
 def generation_table(rows: list[dict[str, Any]]) -> str:
-    rows = [row for row in rows if "memory floor" in row["ms"]]
+    names = list(dict.fromkeys(name for row in rows for name in row["ms"]))
     return table(
-        ["model", "search", "speed-up", *rows[0]["ms"]],
+        ["model", "precision", "search", *names],
         (
-            [
-                row["model"],
-                row["call"],
-                f"{speedups(row)[0]:.2f}×",
-                *(f"{ms:.1f}" for ms in row["ms"].values()),
-            ]
+            [row["model"], row["precision"], row["call"], *(f"{row['ms'][x]:.1f}" if x in row["ms"] else "" for x in names)]
             for row in rows
         ),
-        text_columns=2,
+        text_columns=3,
     )
 
 

@@ -41,12 +41,12 @@ Argument::Argument(const char* name, const Tensor* tensor, Use use) : name_(name
   sizes_ = sizes.data();
   strides_ = tensor->strides().data();
   const Index elements = tensor->numel();
-  if (use == kOutput) {
+  if (use == kOutput || use == kState) {
     data_ = static_cast<char*>(tensor->mutable_data_ptr());
     Index span = 1;
     for (Index i = 0; i < rank_; ++i) span += (sizes_[i] - 1) * strides_[i];
     require(elements == 0 || span >= elements, name, "overlaps itself");
-    Backend::prepare_output(data_, elements * size_of(dtype_));
+    if (use == kOutput) Backend::prepare_output(data_, elements * size_of(dtype_));
   } else {
     data_ = static_cast<char*>(const_cast<void*>(tensor->const_data_ptr()));
   }

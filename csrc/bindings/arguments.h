@@ -26,7 +26,8 @@ inline void require(bool condition, const char* name, const char* problem) {
 // A tensor argument, perhaps absent. Accessors of an absent one return an absent view.
 class Argument {
  public:
-  enum Use { kInput, kMask, kOutput };
+  // A state is written only in part.
+  enum Use { kInput, kMask, kOutput, kState };
 
   Argument(const char* name, const Tensor* tensor, Use use);
 

@@ -52,7 +52,7 @@ class Weights {
     return values;
   }
 
-  // Of any number of outputs, if `outputs` is negative.
+  // Of any number of outputs or inputs, where that is negative.
   Dense dense(const Code::Product& code, Index outputs, Index inputs) const {
     require(code.weight >= 0, "weights", "lack one of a product");
     const Matrix all = matrix(code);
@@ -62,7 +62,7 @@ class Weights {
             "codes", "have a share that does not divide its weight");
     const Index share = all.rows / code.parts, first = code.start * share;
     const Index rows = (code.stop - code.start) * share;
-    require((is_int8 || all.dtype == x_.dtype) && all.cols == inputs && rows > 0 &&
+    require((is_int8 || all.dtype == x_.dtype) && (inputs < 0 || all.cols == inputs) && rows > 0 &&
                 (outputs < 0 || rows == outputs),
             "weights", "do not fit each other");
     return {all.row_range(first, rows), vector(code.bias, all.rows).block(0, first, 1, rows),
@@ -111,8 +111,8 @@ Sublayer decode(const Code& code, const Numbers& numbers, const Weights& weights
     return sublayer;
   }
   const bool is_cross = sublayer.body == Sublayer::kCrossAttention;
-  require(!is_cross || (args.memory && !args.offsets), "memory", "must be given, and padded");
-  const Index source = is_cross ? args.memory.cols : args.x.cols;
+  require(!is_cross || !args.offsets, "memory", "must be padded");
+  const Index source = !is_cross ? args.x.cols : args.memory ? args.memory.cols : -1;
   sublayer.inputs[1] = weights.dense(code.products[1], -1, source);
   const Index keys = sublayer.inputs[1].weight.rows, size = code.head_size_or_activation;
   sublayer.inputs[2] = weights.dense(code.products[2], keys, source);
@@ -124,6 +124,29 @@ Sublayer decode(const Code& code, const Numbers& numbers, const Weights& weights
   sublayer.scale = static_cast<float>(numbers.scale);
   args.widest_attention = max(args.widest_attention, inner);
   return sublayer;
+}
+
+Index sharers_of(const Sublayer& attention, const Layers& args) {
+  return attention.body == Sublayer::kCrossAttention ? args.sharers : 1;
+}
+
+// The keys of each sample that this call projects.
+Index new_keys(const Sublayer& attention, const Layers& args) {
+  return attention.body == Sublayer::kCrossAttention ? args.memory.rows / (args.sequences / args.sharers) : args.length;
+}
+
+// A cache has the heads of keys and then those of values. Its rows `start` to `stop` are seen.
+void attach(const Tensor& cache, Index start, Index stop, const Layers& args, Sublayer& attention) {
+  MatrixGrid grid = Argument("caches", &cache, Argument::kState).grid();
+  const Index size = attention.head_size, heads = attention.inputs[1].weight.rows / size;
+  require(!args.offsets && grid.first.dtype == args.x.dtype && grid.first.cols == size && grid.heads == 2 * heads &&
+              grid.samples == args.sequences / sharers_of(attention, args),
+          "caches", "do not fit their attentions");
+  require(start >= 0 && start < stop && stop <= grid.first.rows && stop - start >= new_keys(attention, args), "spans", "do not fit their caches");
+  grid.first = grid.first.row_range(start, stop - start);
+  grid.heads = heads;
+  attention.cached_keys = attention.cached_values = grid;
+  attention.cached_values.first = grid.at(0, heads);
 }
 
 // For packed tokens, the mask's bias is a table of relative positions.
@@ -139,9 +162,10 @@ void apply(const Mask& mask, const std::vector<Tensor>& inputs, const Layers& ar
   if (args.offsets) {
     attention.relative_bias = input(mask.bias).matrix(heads, 2 * args.length - 1);
   } else {
-    const Index keys = is_cross ? args.memory.rows / args.sequences : args.length;
-    attention.mask =
-        input(mask.bias, Argument::kMask).grid(args.sequences, heads, args.length, keys);
+    const Index sharers = sharers_of(attention, args);
+    const Index keys = attention.cached_keys ? attention.cached_keys.first.rows : new_keys(attention, args);
+    require(!is_cross || keys > 0, "memory", "must be given, or cached");
+    attention.mask = input(mask.bias, Argument::kMask).grid(args.sequences / sharers, heads, sharers * args.length, keys);
   }
   attention.cos = input(mask.cos).matrix(args.x.rows, size);
   attention.sin = input(mask.sin).matrix(args.x.rows, size);
@@ -152,10 +176,10 @@ void apply(const Mask& mask, const std::vector<Tensor>& inputs, const Layers& ar
 
 // Runs sublayers `begin` to `end`. Their attentions take the rows of `masks` in turn, and start
 // again at the first. From sublayer `pooled` on, unless that is negative, only each sequence's
-// first or last token is computed.
+// first or last token is computed. There are no `caches`, or one for each attention, with two `spans`.
 void layers(Tensor x, std::vector<Tensor> weights, Tensor codes, Tensor numbers, int64_t begin,
             int64_t end, std::vector<Tensor> inputs, std::vector<int64_t> masks,
-            OptionalTensor cu_seq, int64_t longest, OptionalTensor memory, int64_t pooled,
+            OptionalTensor cu_seq, int64_t longest, OptionalTensor memory, int64_t sharers, std::vector<Tensor> caches, std::vector<int64_t> spans, int64_t pooled,
             bool pools_last, OptionalTensor pooled_offsets, OptionalTensor pooled_cos,
             OptionalTensor pooled_sin, Tensor out) {
   Backend backend(x);
@@ -175,8 +199,10 @@ void layers(Tensor x, std::vector<Tensor> weights, Tensor codes, Tensor numbers,
     args.sequences = cu_seq->numel() - 1;
     args.length = longest;
   }
+  require(sharers > 0 && args.sequences > 0 && args.sequences % sharers == 0, "sharers", "must divide the sequences");
+  args.sharers = sharers;
   args.memory = FF_INPUT(memory).matrix();
-  require(!memory || (memory->dim() == 3 && memory->size(0) == args.sequences &&
+  require(!memory || (memory->dim() == 3 && memory->size(0) == args.sequences / sharers &&
                       args.memory.dtype == args.x.dtype && args.memory.rows > 0),
           "memory", "must have x's samples and dtype");
 
@@ -187,6 +213,10 @@ void layers(Tensor x, std::vector<Tensor> weights, Tensor codes, Tensor numbers,
     Sublayer& sublayer = sublayers.emplace_back(decode(code[i], number[i], given, args));
     if (sublayer.body == Sublayer::kFeedForward) continue;
     require(pooled < 0 || i <= pooled, "pooled", "must be the last attention");
+    if (!caches.empty()) {
+      require(attentions < std::ssize(caches) && spans.size() == 2 * caches.size(), "caches", "must be one for each attention");
+      attach(caches[attentions], spans[2 * attentions], spans[2 * attentions + 1], args, sublayer);
+    }
     apply(reinterpret_cast<const Mask*>(masks.data())[attentions++ % mask_count], inputs, args,
           sublayer);
   }
@@ -218,6 +248,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
   m.def(FF_OP(
       layers) "(Tensor x, Tensor[] weights, Tensor codes, Tensor numbers, int begin, int end, "
               "Tensor[] inputs, int[] masks, Tensor? cu_seq, int longest, Tensor? memory, "
+              "int sharers, Tensor(b!)[] caches, int[] spans, "
               "int pooled, bool pools_last, Tensor? pooled_offsets, Tensor? pooled_cos, "
               "Tensor? pooled_sin, Tensor(a!) out) -> ()");
 }

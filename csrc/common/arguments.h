@@ -196,6 +196,8 @@ struct Sublayer {
   Matrix cos, sin;  // a row for each token
   MatrixGrid mask;
   Matrix relative_bias;  // (heads, 2 * length - 1)
+  // With a cache, all the keys and values that are seen. This call's become their last rows.
+  MatrixGrid cached_keys, cached_values;
 };
 
 // The rows of x are `sequences` of `length` tokens each, or of at most that many, cut by `offsets`.
@@ -205,11 +207,29 @@ struct Layers {
   Index count, widest_attention, widest_feed_forward;
   Offsets offsets;
   Index sequences, length;
+  // So many neighbouring sequences, as a text's beams, read one sample of the memory. They are then
+  // one sample of queries. There is no `memory` once its keys are cached.
+  Index sharers;
   // From this self-attention on, one token of each sequence is computed. Negative for none.
   Index pooled;
   bool pools_last;         // or else the first
   Offsets pooled_offsets;  // 0, 1, 2, ...
   Matrix pooled_cos, pooled_sin;
+};
+
+// Copies keys and values, whose rows are tokens, to the last rows of each head of a cache.
+struct CachedRows {
+  Matrix from[2];
+  MatrixGrid to[2];
+
+  FF_INLINE Index tokens_each() const { return from[0].rows / to[0].samples; }
+  FF_INLINE Matrix source(Index side, Index sample, Index head) const {
+    const Index size = to[0].first.cols;
+    return from[side].block(sample * tokens_each(), head * size, tokens_each(), size);
+  }
+  FF_INLINE Matrix target(Index side, Index sample, Index head) const {
+    return to[side].at(sample, head).row_range(to[0].first.rows - tokens_each(), tokens_each());
+  }
 };
 
 // Copies the first or the last row of each of out.rows sequences.

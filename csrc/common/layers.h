@@ -63,7 +63,7 @@ class LayerLoop {
       const bool is_cross = attention.body == Sublayer::kCrossAttention;
       const Index keys = is_cross ? memory_.rows : x.rows;
       if (end > from) x = stream;
-      if (is_cross) {
+      if (is_cross && keys > 0) {
         for_each_tile(keys, end, end, [&](Index row, Index rows) {
           project_normed(attention, memory_.row_range(row, rows), row, false, true);
         });
@@ -78,7 +78,11 @@ class LayerLoop {
                  args_.pooled_sin.row_range(first_, count_), attention.query_norm);
         }
       }
-      runner_.run(attention_of(attention, x.rows, keys, pools));
+      const Attention call = attention_of(attention, x.rows, keys, pools);
+      if (attention.cached_keys && keys > 0) {
+        runner_.run(CachedRows{{per_key(key_, attention, 0, keys), per_key(value_, attention, 0, keys)}, {call.key, call.value}});
+      }
+      runner_.run(call);
     }
   }
 
@@ -199,7 +203,9 @@ class LayerLoop {
 
   // The result replaces the queries: a kernel reads its own before it writes over them.
   Attention attention_of(const Sublayer& attention, Index rows, Index keys, bool pools) const {
-    const Index samples = args_.offsets ? 1 : count_, size = attention.head_size;
+    const Index sharers = attention.body == Sublayer::kCrossAttention ? args_.sharers : 1;
+    const Index first = first_ / sharers, count = count_ / sharers;
+    const Index samples = args_.offsets ? 1 : count, size = attention.head_size;
     const Index heads = attention.output.weight.cols / size;
     const auto by_heads = [&](const Matrix& all, Index tokens) {
       return MatrixGrid{all.block(0, 0, tokens / samples, size), samples, all.cols / size,
@@ -209,16 +215,20 @@ class LayerLoop {
     args.query = args.out = by_heads(queries(attention, 0, rows), rows);
     args.key = by_heads(per_key(key_, attention, 0, keys), keys);
     args.value = by_heads(per_key(value_, attention, 0, keys), keys);
+    if (attention.cached_keys) {
+      args.key = attention.cached_keys.sample_range(first, samples);
+      args.value = attention.cached_values.sample_range(first, samples);
+    }
     args.mask = attention.mask;
     const bool pools_last = pools && args_.pools_last;
     args.mask.first =
-        attention.mask.at(first_, 0).row_range(pools_last ? args_.length - 1 : 0, rows / samples);
+        attention.mask.at(first, 0).row_range(pools_last ? args_.length - 1 : 0, rows / samples);
     args.relative_bias = attention.relative_bias;
     args.query_offsets = (pools ? args_.pooled_offsets : args_.offsets).from(first_);
     args.key_offsets = args_.offsets.from(first_);
-    args.sequences = count_;
-    args.max_keys = args_.offsets ? args_.length : keys / samples;
-    args.max_queries = pools ? 1 : args_.length;
+    args.sequences = count;
+    args.max_keys = args_.offsets ? args_.length : args.key.first.rows;
+    args.max_queries = pools ? 1 : sharers * args_.length;
     if (pools && args.relative_bias)
       args.relative_bias =
           args.relative_bias.block(0, pools_last ? 0 : args_.length - 1, heads, args_.length);

@@ -61,6 +61,9 @@ struct MatrixGrid {
     matrix.data += (sample * sample_stride + head * head_stride) * size_of(first.dtype);
     return matrix;
   }
+  FF_INLINE MatrixGrid sample_range(Index sample, Index count) const {
+    return {at(sample, 0), count, heads, sample_stride, head_stride};
+  }
 };
 
 }  // namespace ff

@@ -11,6 +11,8 @@ namespace ff::cpu::FF_ISA {
 // A tile of 48 x 128 scores is 24 KB, and stays in L1 from the first product to the second.
 inline constexpr Index kQueryTile = 48;
 inline constexpr Index kKeyTile = 128;
+// So few do not pay for transposing the keys.
+inline constexpr Index kFewQueries = 8;
 
 // One head of one sequence. Dense and packed input differ only here.
 struct Head {
@@ -55,7 +57,8 @@ FF_INLINE double attention_cycles(const Attention& args) {
 // Computes scaled and masked scores, a tile at a time.
 class ScoreTile {
  public:
-  explicit ScoreTile(const Attention& args);
+  // Backward must find the very scores that forward found. Inference may sum them in another order.
+  explicit ScoreTile(const Attention& args, bool is_inference = false);
 
   // Moves to a tile, and narrows its keys to those that some query of it can see. That leaves
   // none if the tile is fully masked.
@@ -72,6 +75,7 @@ class ScoreTile {
 
  private:
   const Attention& args_;
+  bool is_inference_;
   Buffer transposed_keys_, bias_buffer_;
   Block bias_;
   Range queries_{}, keys_{}, visible_{};

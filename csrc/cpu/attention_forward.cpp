@@ -12,9 +12,9 @@ constexpr Index kLargestChunk = 8 * kQueryTile;
 
 class ForwardWorker {
  public:
-  ForwardWorker(const Attention& args, Index chunk)
+  ForwardWorker(const Attention& args, Index chunk, bool is_inference)
       : args_(args),
-        tile_(args),
+        tile_(args, is_inference),
         query_(chunk, args.query.first.cols),
         value_(kKeyTile, args.value.first.cols),
         out_(chunk, args.value.first.cols),
@@ -108,12 +108,9 @@ class ForwardWorker {
   Buffer query_, value_, out_, stats_;
 };
 
-}  // namespace
-
-void attention_forward(const Attention& args) {
+void run_heads(const Attention& args) {
   const Index heads = args.sequences * args.query.heads;
   const Index longest = min(args.max_queries, args.query.first.rows);
-  if (heads == 0 || longest == 0) return;
   const Index workers = workers_for(attention_cycles(args), heads * ceil_div(longest, kQueryTile));
   // Smaller chunks when there are too few heads to give every thread several tasks.
   const Index wanted_chunks = workers == 1 ? 1 : ceil_div(4 * workers, heads);
@@ -127,7 +124,7 @@ void attention_forward(const Attention& args) {
   };
   TaskQueue queue(ceil_div(heads * chunks, batch));
   parallel(workers, [&](Index) {
-    ForwardWorker worker(args, chunk);
+    ForwardWorker worker(args, chunk, !args.stats && !args.dropout);
     for (Index task; queue.take(task);) {
       for (Index i = task * batch; i < min(heads * chunks, (task + 1) * batch); ++i) {
         const Head head = head_at(i / chunks), next = head_at(min(heads - 1, (i + 1) / chunks));
@@ -137,6 +134,73 @@ void attention_forward(const Attention& args) {
       }
     }
   });
+}
+
+// With one query a head, the heads that share their keys become the rows of one, which reads them once.
+Attention with_heads_as_rows(Attention args) {
+  const Index group = args.query.heads / args.key.heads;
+  if (args.query.first.rows > 1 || args.key.heads != args.value.heads) return args;
+  for (MatrixGrid* grid : {&args.query, &args.mask, &args.out}) {
+    grid->first.rows = group;
+    grid->first.row_stride = grid->head_stride;
+    grid->heads = args.key.heads;
+    grid->head_stride *= group;
+  }
+  args.max_queries = group;
+  return args;
+}
+
+// Each worker takes a share of every head's keys. Their results are then weighted and added.
+void run_shares_of_keys(const Attention& args, Index workers) {
+  const Index heads = args.sequences * args.query.heads, rows = args.query.first.rows, width = args.out.first.cols;
+  const Buffer outs(workers * heads * rows, width), stats(workers * heads * rows, 2);
+  parallel(workers, [&](Index worker) {
+    const Range keys = share(args.key.first.rows, worker, workers, kLanes);
+    const auto own = [&](Block all, Index cols) {
+      return MatrixGrid{all.from(worker * heads * rows).matrix(rows, cols), args.sequences, args.query.heads, args.query.heads * rows * all.stride, rows * all.stride};
+    };
+    Attention part = args;
+    part.key.first = args.key.first.row_range(keys.begin, keys.size());
+    part.value.first = args.value.first.row_range(keys.begin, keys.size());
+    part.mask.first = args.mask.first.block(0, keys.begin, rows, keys.size());
+    part.out = own(outs, width);
+    part.stats = own(stats, 2);
+    ForwardWorker forward(part, rows, true);
+    for (Index i = 0; i < heads; ++i) {
+      const Head head(part, i / args.query.heads, i % args.query.heads);
+      forward.run(head, {0, rows}, head);
+    }
+  });
+  const Buffer sum(1, width);
+  for (Index i = 0; i < heads * rows; ++i) {
+    const auto stats_of = [&](Index worker) { return stats[worker * heads * rows + i]; };
+    Vec largest = splat(-kInfinity), total{};
+    for (Index worker = 0; worker < workers; ++worker) largest = larger(splat(stats_of(worker)[0]), largest);
+    zero_block(sum, 1, width);
+    for (Index worker = 0; worker < workers; ++worker) {
+      const Vec weight = exp(stats_of(worker)[0] - shift_for(largest)) * stats_of(worker)[1];
+      total += weight;
+      map_block(1, width, sum, [&](Vec so_far, Vec x) { return so_far + weight * x; }, Block(sum), outs.from(worker * heads * rows + i));
+    }
+    map_block(1, width, sum, [factor = normalizer(total[0])](Vec x) { return x * factor; }, Block(sum));
+    const Index head = i / rows;
+    write_block(sum, args.out.at(head / args.query.heads, head % args.query.heads).row_range(i % rows, 1));
+  }
+}
+
+}  // namespace
+
+void attention_forward(const Attention& given) {
+  if (given.sequences * given.query.heads == 0 || min(given.max_queries, given.query.first.rows) == 0) return;
+  const Window window = given.window;
+  const bool is_decoding = given.query.first.rows <= kFewQueries && !given.query_offsets && !given.stats && !given.dropout &&
+                           !given.relative_bias && !window.is_causal && window.left < 0 && window.right < 0;
+  if (!is_decoding) return run_heads(given);
+  const Attention args = with_heads_as_rows(given);
+  const Index heads = args.sequences * args.query.heads;
+  const Index workers = workers_for(attention_cycles(args), args.key.first.rows / 64);
+  const bool is_uneven = heads % workers != 0 && heads < 8 * workers && args.query.first.rows <= kQueryTile;
+  is_uneven ? run_shares_of_keys(args, workers) : run_heads(args);
 }
 
 }  // namespace ff::cpu::FF_ISA

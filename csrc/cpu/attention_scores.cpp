@@ -1,4 +1,5 @@
 #include "cpu/attention.h"
+#include "cpu/linear_dots.h"
 
 namespace ff::cpu::FF_ISA {
 namespace {
@@ -46,9 +47,10 @@ Head::Head(const Attention& args, Index sequence, Index head)
                : args.mask.at(sample, head)),
       dropout_row((sample * args.query.heads + head) * args.query.first.rows + queries.begin) {}
 
-ScoreTile::ScoreTile(const Attention& args)
+ScoreTile::ScoreTile(const Attention& args, bool is_inference)
     : scores(kQueryTile, kKeyTile),
       args_(args),
+      is_inference_(is_inference),
       transposed_keys_(args.key.first.cols, kKeyTile),
       bias_buffer_(kQueryTile, kKeyTile) {}
 
@@ -76,12 +78,16 @@ Range ScoreTile::visible_keys(const Head& head, Range queries, Range keys) {
 
 void ScoreTile::compute(const Head& head, Block query, Prefetcher* prefetcher) {
   const Index rows = queries_.size(), cols = visible_.size();
-  if (!has_keys_)
-    read_block(head.key.row_range(keys_.begin, keys_.size()).transposed(), transposed_keys_);
-  has_keys_ = true;
-  multiply_tiles(query.matrix(rows, head.key.cols),
-                 transposed_keys_.from(0, visible_.begin - keys_.begin), cols, scores, false,
-                 prefetcher);
+  if (is_inference_ && head.query.rows <= kFewQueries && head.key.col_stride == 1) {
+    Dots::multiply(query, rows, head.key.row_range(visible_.begin, cols), scores);
+  } else {
+    if (!has_keys_)
+      read_block(head.key.row_range(keys_.begin, keys_.size()).transposed(), transposed_keys_);
+    has_keys_ = true;
+    multiply_tiles(query.matrix(rows, head.key.cols),
+                   transposed_keys_.from(0, visible_.begin - keys_.begin), cols, scores, false,
+                   prefetcher);
+  }
   for (Index r = 0; r < rows; ++r) {
     const Index diagonal = queries_.begin + r - visible_.begin;
     const Index begin = diagonal + head.band.lowest,

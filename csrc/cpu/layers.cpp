@@ -34,6 +34,19 @@ struct Runner {
   void run(const Attention& args) { attention_forward(args); }
   void run(const Rotary& args) { rotary(args); }
   void run(const ActivationForward& args) { activation_forward(args); }
+  void run(const CachedRows& args) {
+    const MatrixGrid& shape = args.to[0];
+    const Index heads = shape.samples * shape.heads;
+    const Index workers = workers_for(1. * args.from[0].rows * args.from[0].cols, heads);
+    parallel(workers, [&](Index worker) {
+      const FF_ISA::Buffer spare(args.tokens_each(), shape.first.cols);
+      const Range own = share(2 * heads, worker, workers);
+      for (Index i = own.begin; i < own.end; ++i) {
+        const Index side = i % 2, sample = i / 2 / shape.heads, head = i / 2 % shape.heads;
+        write_block(view_block(args.source(side, sample, head), spare), args.target(side, sample, head));
+      }
+    });
+  }
   void run(const PooledRows& args) {
     const FF_ISA::Buffer row(1, args.x.cols);
     for (Index i = 0; i < args.out.rows; ++i) {
@@ -51,9 +64,8 @@ void run_sequences(const Layers& args, Range sequences) {
   const Index first = first_token(args, sequences.begin),
               tokens = first_token(args, sequences.end) - first;
   if (tokens == 0) return;
-  const Index sources = args.memory.rows / args.sequences;
-  const Matrix memory =
-      args.memory.row_range(sequences.begin * sources, sequences.size() * sources);
+  const Index sources = args.memory.rows / (args.sequences / args.sharers);
+  const Matrix memory = args.memory.row_range(sequences.begin / args.sharers * sources, sequences.size() / args.sharers * sources);
   const Matrix out = args.pooled < 0 ? args.out.row_range(first, tokens)
                                      : args.out.row_range(sequences.begin, sequences.size());
   Runner runner;
@@ -68,7 +80,7 @@ void run_groups(void* context) {
   const Index group = even_block(args.x.rows, thread_count() <= 2 ? 1536 : 3072);
   for (Index begin = 0, end = 0; begin < args.sequences; begin = end) {
     const Index limit = (first_token(args, begin) / group + 1) * group;
-    while (++end < args.sequences && first_token(args, end) < limit) {
+    while ((end += args.sharers) < args.sequences && first_token(args, end) < limit) {
     }
     run_sequences(args, {begin, end});
   }

@@ -11,7 +11,7 @@ class Dots {
  public:
   static constexpr int kMostRows = kRegisters / 8;
 
-  explicit Dots(const Matrix& x) : rows_(x.rows), depth_(x.cols), x_(rows_, depth_) {
+  explicit Dots(const Matrix& x) : rows_(x.rows), x_(rows_, x.cols) {
     read_block(x, x_);
   }
 
@@ -19,13 +19,19 @@ class Dots {
     const Buffer results(kMostRows, kSlab), spare(kMostRows, kSlab);
     for (Index first = outputs.begin; first < outputs.end; first += kSlab) {
       const Matrix weights = projection.weight.row_range(first, min(kSlab, outputs.end - first));
+      multiply(x_, rows_, weights, results);
+      finish(projection.epilogue, results, first_row, first, rows_, weights.rows, spare);
+    }
+  }
+
+  // results = x weights^T. The rows of x are zero from their end to their last vector's.
+  static void multiply(Block x, Index rows, const Matrix& weights, Block results) {
+    for (Index row = 0; row < rows; row += kMostRows) {
       with_dtype(weights.dtype, [&]<Dtype D>() {
-        with_constant<kMostRows>(rows_, [&]<int Rows>() {
-          for (Index col = 0; col < weights.rows; col += kOutputs)
-            dot<D, Rows>(weights, col, results);
+        with_constant<kMostRows>(min(kMostRows, rows - row), [&]<int Rows>() {
+          for (Index col = 0; col < weights.rows; col += kOutputs) dot<D, Rows>(x.from(row), weights, col, results.from(row));
         });
       });
-      finish(projection.epilogue, results, first_row, first, rows_, weights.rows, spare);
     }
   }
 
@@ -36,12 +42,11 @@ class Dots {
 
   // Outputs past the last repeat it, into columns that nothing reads.
   template <Dtype D, int Rows>
-  FF_INLINE void dot(const Matrix& weights, Index col, Block results) const {
+  static FF_INLINE void dot(Block x, const Matrix& weights, Index col, Block results) {
     const char* rows[kOutputs];
     FF_UNROLL
     for (int i = 0; i < kOutputs; ++i) rows[i] = weights.at(min(col + i, weights.rows - 1), 0);
-    const Index ahead = kOutputs * weights.row_stride * size_of(D), depth = depth_;
-    const Block x = x_;
+    const Index ahead = kOutputs * weights.row_stride * size_of(D), depth = weights.cols;
     Vec totals[Rows] = {};
     for (Index k = 0; k < depth;) {
       Vec sums[Rows][kOutputs] = {};
@@ -69,7 +74,7 @@ class Dots {
     }
   }
 
-  Index rows_, depth_;
+  Index rows_;
   Buffer x_;
 };
 

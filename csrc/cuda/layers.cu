@@ -19,6 +19,19 @@ __global__ void __launch_bounds__(kThreads) pooled_rows(const __grid_constant__ 
   }
 }
 
+// A block copies a token's keys and values, of two-byte elements.
+__global__ void __launch_bounds__(kThreads) cached_rows(const __grid_constant__ CachedRows args) {
+  follow_previous_kernel();
+  const unsigned tokens = args.tokens_each(), size = args.to[0].first.cols;
+  const unsigned sample = blockIdx.x / tokens, token = blockIdx.x % tokens;
+  for (unsigned col = threadIdx.x; col < args.from[0].cols; col += kThreads) {
+    unrolled<2>([&](int side) {
+      *reinterpret_cast<std::uint16_t*>(args.target(side, sample, col / size).at(token, col % size)) =
+          *reinterpret_cast<const std::uint16_t*>(args.from[side].at(blockIdx.x, col));
+    });
+  }
+}
+
 class Runner {
  public:
   // Memory is taken and given back like a stack's. The stream keeps its users in order.
@@ -57,6 +70,7 @@ class Runner {
   void run(const Arguments& args) {
     cuda::run(args, context_);
   }
+  void run(const CachedRows& args) { launch(cached_rows, args.from[0].rows, kThreads, 0, args, context_); }
   void run(const PooledRows& args) {
     launch(pooled_rows, args.out.rows, kThreads, 0, args, context_);
   }

@@ -197,3 +197,14 @@ def test_nested_tensors_are_left_to_torch():
     ).transpose(1, 2)
     expected = torch.nn.functional.scaled_dot_product_attention(x, x, x)
     assert torch.equal(ff.attention(x, x, x).values(), expected.values())
+
+
+@pytest.mark.parametrize(("queries", "heads", "key_heads"), [(1, 9, 3), (1, 5, 1), (5, 3, 3), (2, 2, 1)])
+@pytest.mark.parametrize("mask_heads", [1, None], ids=["one mask", "a mask each"])
+def test_few_queries_share_out_their_keys(randn, threads, queries, heads, key_heads, mask_heads):
+    """A thread's whole share of the keys is hidden from the first query."""
+    threads(2)
+    q, k, v = randn(1, heads, queries, 20), *randn(2, 1, key_heads, 700, 20)
+    mask = randn(1, mask_heads or heads, queries, 700)
+    mask[:, 0, 0, :400] = -torch.inf
+    check(q, k, v, mask, enable_gqa=True)

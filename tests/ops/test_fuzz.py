@@ -105,9 +105,9 @@ def private_calls(backend, device, dtype):
             decoder = ff.nn.TransformerDecoderLayer(16, 2, 24, norm_first=True)
             decoder.to(device, dtype).eval()(*[x.to(device, dtype)] * 2)
     if backend == "cpu" or dtype != torch.float32:  # CUDA's layer loop takes half precision
-        kernel, args = next(x for x in calls if len(x[1]) == 17 and x[1][8] is not None)
+        kernel, args = next(x for x in calls if len(x[1]) == 20 and x[1][8] is not None)
         pooled = 0, False, torch.arange(3, device=device), None, None, args[-1][:, :2]
-        calls.append((kernel, (*args[:11], *pooled)))
+        calls.append((kernel, (*args[:14], *pooled)))
     return calls
 
 

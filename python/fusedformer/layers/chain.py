@@ -85,7 +85,7 @@ class Chain:
             if pools and index == len(self.layers) - 1:
                 context = context.pooling(pools)
             out = None
-            if is_plain and self._suits_one_node[index]:
+            if is_plain and context.cache is None and self._suits_one_node[index]:
                 out = run_as_one_node(
                     layer, self._leaves[index], x, context, self._has_dropout[index]
                 )
@@ -95,7 +95,7 @@ class Chain:
     def _is_plain(self, x: Tensor, context: Context) -> bool:
         packing = context.packing
         return (
-            context.cache is None
+            (context.cache is None or packing is None)
             and (packing is None or (context.packs_attention and packing.keys is None))
             and x.dim() == 3
             and (context.memory is None or context.memory.dim() == 3)

@@ -1,6 +1,6 @@
 """What one call gives a layer's attention, besides the tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +12,27 @@ from fusedformer.layers.packing import Packing
 from fusedformer.reference.window import NO_WINDOW, Window
 
 
+class CachedAttention(NamedTuple):
+    cache_index: int
+    reads_memory: bool
+    key_heads: int
+    head_size: int
+
+
+class Reservation(NamedTuple):
+    """Room in a cache for the C++ loop to fill."""
+
+    # For each attention: (samples, heads of keys and then of values, room, head size).
+    buffers: list[Tensor]
+    # For each, the start and the stop of what it sees. The call's own keys come last.
+    spans: list[int]
+    # None once its keys are stored. It has one sample for each `sharers` of the tokens'.
+    memory: Tensor | None
+    sharers: int
+    # Until this is called, the cache holds what it held.
+    commit: Callable[[], None]
+
+
 class KVCache(Protocol):
     """Keys and values are (samples, heads, tokens, head size)."""
 
@@ -20,6 +41,9 @@ class KVCache(Protocol):
 
     def extend(self, attention: Attention, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Stores these, and returns all that the attention sees."""
+
+    def reserve(self, attentions: Sequence[CachedAttention], x: Tensor, memory: Tensor | None) -> Reservation | None:
+        """None if only `extend` can serve."""
 
 
 class Pool(Enum):

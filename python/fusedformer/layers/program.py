@@ -5,7 +5,7 @@ it on a GPU. csrc/bindings/layers.cpp decodes what is encoded here.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from operator import attrgetter, getitem
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.layers.context import Context, Mask, Pool
+from fusedformer.layers.context import CachedAttention, Context, Mask, Pool, Reservation
 from fusedformer.layers.description import (
     Attention,
     Dense,
@@ -68,6 +68,7 @@ class Program:
             "add_layer_norm" if x.kind is NormKind.LAYER else "add_rms_norm" for x in norms
         }
         self._reads_memory = any(code[0] == _CROSS_ATTENTION for code in codes)
+        self._attentions = [body for body in bodies if isinstance(body, Attention)]
         self._weights_in_layer = sum(x.numel() for x in self.weights()) // len(layers)
 
     def weights(self) -> list[Tensor]:
@@ -75,6 +76,16 @@ class Program:
         for place in self._int8_places:
             weights[place] = weights[place].rows.packed
         return weights
+
+    @cached_property
+    def _cached_attentions(self) -> list[CachedAttention] | None:
+        """None unless each has a place of its own in a cache."""
+        found: list[Any] = [
+            CachedAttention(x.cache_index, x.reads_memory, _outputs(_keys_of(x)) // x.head_size, x.head_size)  # type: ignore[arg-type]
+            for x in self._attentions
+        ]
+        places = {x[:2] for x in found if type(x.cache_index) is int and x.cache_index >= 0}
+        return found if len(places) == len(found) else None
 
     def _encode(self, sublayer: Sublayer) -> tuple[list[int], list[float]]:
         body: Any = sublayer.body
@@ -129,15 +140,16 @@ class Program:
     ) -> Tensor | None:
         """None where this does not apply. There is one of `masks` for each layer, or for all."""
         memory, weights = context.memory, self.weights()
+        if context.cache is not None and not x.numel():
+            return None
         if torch.is_grad_enabled():
             if self._int8_places:
                 run = partial(self.run, x, context, masks, pools)
                 return without_backward(run, x, memory, *weights)
             if any(map(_requires_grad, weights)):
                 return None
-        inputs = _Inputs(x, context.memory_mask if self._reads_memory else None)
-        rows = list(map(inputs.encode, masks))
-        kernels = direct_kernels("linear", x, memory, *inputs.tensors)
+        given = (y for mask in {id(m): m for m in masks}.values() for y in (mask.bias, *(mask.angles or ())))
+        kernels = direct_kernels("linear", x, memory, context.memory_mask.bias, *given)
         first_product = self._first_projection
         if kernels is None or not (
             first_product.is_int8
@@ -151,9 +163,18 @@ class Program:
         if context.is_sequence_first:
             x, memory = x.transpose(0, 1), None if memory is None else memory.transpose(0, 1)
         cu_seq, _, longest, _ = context.offsets()
-        memory = None if memory is None else memory.contiguous()
+        room: Reservation | None = Reservation([], [], memory, 1, lambda: None)
+        if context.cache is not None:
+            attentions = self._cached_attentions
+            room = attentions and context.cache.reserve(attentions, x, memory if self._reads_memory else None)  # type: ignore[assignment]
+        if room is None:
+            return None
+        memory = None if room.memory is None else room.memory.contiguous()
+        inputs = _Inputs(x, _for_sharers(context.memory_mask, x, room.sharers) if self._reads_memory else None)
+        rows = list(map(inputs.encode, masks))
 
         count = len(self._starts) - 1
+        each = len(room.buffers) // count
         work = max(1, x.numel() // max(1, x.shape[-1]) * self._weights_in_layer)
         step = max(1, min(_MOST_LAYERS, _MOST_MULTIPLY_ADDS // work)) if x.is_cpu else _MOST_LAYERS
         for first in range(0, count, step):
@@ -175,13 +196,34 @@ class Program:
                     *(angles or (None, None)),
                 )
             program = weights, self._codes, self._numbers, *span
-            call = inputs.tensors, table, cu_seq, longest, memory
+            begin, end = first * each, (first + step) * each
+            caches = room.sharers, room.buffers[begin:end], room.spans[2 * begin : 2 * end]
+            call = inputs.tensors, table, cu_seq, longest, memory, *caches
             try:
                 kernels.layers(x.contiguous(), *program, *call, *pooling, out := x.new_empty(shape))
             except ValueError:
                 return None  # the ops say what is wrong, or can serve it
             x = out
+        room.commit()
         return x.transpose(0, 1).contiguous() if context.is_sequence_first else x
+
+
+def _keys_of(attention: Attention) -> Any:
+    *single, stacked = parts = list[Any](attention.projections)
+    return [*single, *stacked.split(4 - len(parts))][1]
+
+
+def _outputs(dense: Dense) -> int:
+    return dense.read_int8()[0].outputs if dense.is_int8 else len(dense.read()[0])
+
+
+def _for_sharers(mask: Mask, x: Tensor, sharers: int) -> Mask:
+    """The samples that share their memory attend to it as one."""
+    bias = mask.bias
+    if sharers == 1 or bias is None or bias.dim() != 4 or len(bias) not in (1, len(x)) or bias.shape[2] not in (1, x.shape[1]):
+        return mask
+    groups = bias.expand(len(x), -1, x.shape[1], -1).unflatten(0, (-1, sharers))
+    return mask._replace(bias=groups.transpose(1, 2).flatten(2, 3))
 
 
 class _Inputs:

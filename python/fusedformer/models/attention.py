@@ -1,15 +1,15 @@
 """Reading what a Hugging Face layer's call asks of its attention: cache, masks and positions."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedformer.layers.context import Context, Distances, Mask
-from fusedformer.layers.description import Attention
 from fusedformer.layers.inspection import output_collector
 from fusedformer.layers.packing import Packing, can_pack
 from fusedformer.models.bound_layer import BoundLayer, Traits
+from fusedformer.models.cache import SOURCE, TransformersCache
 from fusedformer.models.fused_module import Call
 
 
@@ -63,31 +63,9 @@ def call_obstacle(traits: Traits, call: Call) -> str | None:
     elif traits.has_memory:
         return "its cache has no half for cross-attention"
     for half in halves:
-        if type(half).__module__ != "transformers.cache_utils":
+        if type(half).__module__ != SOURCE:
             return f"its cache is a {type(half).__name__}"
     return None
-
-
-class _Cache(NamedTuple):
-    """transformers' cache as a `KVCache`."""
-
-    whole: Any
-
-    @property
-    def own(self) -> Any:
-        return getattr(self.whole, "self_attention_cache", self.whole)
-
-    def stored(self, attention: Attention) -> tuple[Tensor, Tensor] | None:
-        if not (attention.reads_memory and self.whole.is_updated.get(attention.cache_index)):
-            return None
-        layer = self.whole.cross_attention_cache.layers[attention.cache_index]
-        return layer.keys, layer.values
-
-    def extend(self, attention: Attention, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if not attention.reads_memory:
-            return self.own.update(key, value, attention.cache_index)
-        self.whole.is_updated[attention.cache_index] = True
-        return self.whole.cross_attention_cache.update(key, value, attention.cache_index)
 
 
 def position_bias(bound: BoundLayer, call: Call, length: int, packed: Packing | None) -> Any:
@@ -100,7 +78,7 @@ def position_bias(bound: BoundLayer, call: Call, length: int, packed: Packing | 
         reach = packed.max_q - 1
         return module.compute_bias(1, 2 * reach + 1, past_seen_tokens=reach)[0, :, 0].contiguous()
     cache, mask = cache_of(call), call.get("attention_mask")
-    seen = 0 if cache is None else _Cache(cache).own.get_seq_length(module.layer_idx)
+    seen = 0 if cache is None else TransformersCache(cache).own.get_seq_length(module.layer_idx)
     keys = int(seen) + length if mask is None else mask.shape[-1]
     return module.compute_bias(length, keys, call["hidden_states"].device, seen).contiguous()
 
@@ -121,7 +99,7 @@ def context_of(
         packing,
         memory=memory,
         memory_mask=Mask(memory_mask),
-        cache=None if cache is None else _Cache(cache),
+        cache=None if cache is None else TransformersCache(cache),
     )
 
 
