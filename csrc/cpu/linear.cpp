@@ -107,7 +107,8 @@ void multiply_few_rows(const Linear& args, const Rectangles& rectangles, Index w
 }
 
 void float_linear(const Linear& args) {
-  const Rectangles rectangles(args, product_cycles(args.x.rows, total_outputs(args) * args.x.cols));
+  const double cycles = product_cycles(args.x.rows, total_outputs(args) * args.x.cols);
+  const Rectangles rectangles(args, cycles);
   bool contiguous = true, transposed = true, pairs = has_pairs(args.x);
   for (int i = 0; i < args.count; ++i) {
     contiguous &= args.projections[i].weight.col_stride == 1;
@@ -118,6 +119,10 @@ void float_linear(const Linear& args) {
   const Index height = min(rectangles.usual_height(), 384);
   const bool in_place = contiguous && height < max(kLanes, 2 * args.x.cols);
   const bool few_rows = transposed && args.x.rows <= FewRows::kMostRows;
+  if (few_rows && !contiguous) {
+    const Index workers = workers_for(cycles, thread_count());
+    if (FewRows::shares_depth(args, workers)) return FewRows::multiply_sharing_depth(args, workers);
+  }
   // Tiles can give a token four lanes only if the depth divides by four.
   const bool has_quads = args.x.cols % (pairs ? 8 : 4) == 0;
   const bool dots = contiguous && args.x.rows <= (has_quads ? 1 : Dots::kMostRows);

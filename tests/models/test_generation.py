@@ -9,11 +9,11 @@ import transformers
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 import fusedformer as ff
-from conformance import FASTEST_CPU, conform_modules
+from conformance import FASTEST_CPU, conform_modules, kernel_calls
 from fusedformer import backends
 from fusedformer.models import cache_storage
 from fusedformer.models.cache_storage import Lineage, storage_of
-from tiny_models import inputs_for, pair, tensors
+from tiny_models import inputs_for, layers_run, pair, tensors
 
 LLAMA, GPT2, T5 = "LlamaForCausalLM", "GPT2LMHeadModel", "T5ForConditionalGeneration"
 WHISPER = "WhisperForConditionalGeneration"
@@ -224,3 +224,57 @@ def test_int8_steps_agree_with_one_pass(head):
     found = model(**inputs | {name: ids[:, -1:]}, **{ARGUMENT: cache}).logits
     assert storage_of(getattr(cache, "self_attention_cache", cache).layers[0]) is not None
     assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("head", [LLAMA, T5])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"min_new_tokens": 3, "eos_token_id": [2, 9, 50]},
+        {"min_length": 9, "suppress_tokens": [4, 7, 99], "begin_suppress_tokens": [5]},
+        {"do_sample": True, "top_k": 5, "top_p": 0.7},
+        {"do_sample": True, "top_k": 4, "top_p": 0.1, "num_beams": 2},
+    ],
+    ids=str,
+)
+def test_quick_processors_give_the_same_scores(head, options, monkeypatch):
+    def halve_in_place(ids, scores):
+        return scores.mul_(0.5)
+
+    def search(model):
+        inputs = {k: x for k, x in inputs_for(model, "left").items() if "decoder" not in k}
+        torch.manual_seed(1)
+        returned = dict.fromkeys(["output_scores", "output_logits", "return_dict_in_generate"], True)
+        out = model.generate(**inputs, **options, **returned, max_new_tokens=6, logits_processor=[halve_in_place])
+        return out.sequences, out.scores, out.logits
+
+    fused, stock = pair(head)
+    expected, sort, isin = search(stock), torch.sort, torch.isin
+    sizes = []
+    monkeypatch.setattr(torch, "sort", lambda x, **k: sizes.append(x.shape[-1]) or sort(x, **k))
+    monkeypatch.setattr(torch, "isin", lambda x, y: sizes.append(x.numel()) or isin(x, y))
+    torch.testing.assert_close(search(fused), expected, rtol=1e-4, atol=1e-4)
+    assert fused.config.vocab_size not in sizes
+
+
+@pytest.mark.parametrize("head", [LLAMA, "Gemma3ForCausalLM", GPT2])
+@pytest.mark.parametrize("kind", ["none", "left", "right", "middle"])
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"use_cache": False}], ids=str)
+def test_a_prompt_computes_only_what_the_search_reads(head, kind, options):
+    fused, stock = pair(head)
+    inputs = inputs_for(stock, kind)
+
+    def search(model, **more):
+        seen = []
+        with kernel_calls() as calls:
+            note = [lambda ids, scores: seen.append(scores) or scores]
+            model.generate(**inputs, **options, **more, max_new_tokens=3, logits_processor=note)
+        return seen, layers_run(calls)[:2]
+
+    (found, tokens), (expected, _) = search(fused), search(stock)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    mask = inputs["attention_mask"]
+    # For a static cache, `generate` hands on a mask for every query.
+    kept = 18 if "cache_implementation" in options else mask[:, :-1].sum() + 3
+    assert tokens == [kept if kept < 16 else 18, 3]
+    assert search(fused, return_dict_in_generate=True)[1] == [18, 18]

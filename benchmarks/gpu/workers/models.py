@@ -27,7 +27,7 @@ from fusedformer.cli.batches import sample_lengths, token_batch
 
 Batch = dict[str, Tensor]
 
-BERT, MODERNBERT, LLAMA = "BERT", "ModernBERT", "Llama"
+BERT, MODERNBERT, LLAMA, DECODING = "BERT", "ModernBERT", "Llama", "Llama decoding"
 _CONFIGS = {
     BERT: transformers.BertConfig,
     MODERNBERT: transformers.ModernBertConfig,
@@ -43,6 +43,8 @@ _CONFIGS = {
         use_cache=False,
     ),
 }
+_CONFIGS[DECODING] = _CONFIGS[LLAMA]
+_STEPS = 16  # of decoding, after the rest of a workload's tokens as a prompt
 _TINY = {
     "hidden_size": 32,
     "num_hidden_layers": 2,
@@ -94,7 +96,8 @@ def workloads(training: bool, tiny: bool) -> list[Workload]:
 
     if tiny:
         load = ragged(2, "sentences") if training else dense(1, 5)
-        return [load, *of(MODERNBERT, load), *of(LLAMA, load)]
+        decoding = [] if training else of(DECODING, dense(1, _STEPS + 2))
+        return [load, *of(MODERNBERT, load), *of(LLAMA, load), *decoding]
     others = [
         *of(MODERNBERT, ragged(256, "pairs"), dense(2, 4096)),
         *of(LLAMA, ragged(64, "passages"), dense(8, 1024)),
@@ -103,8 +106,22 @@ def workloads(training: bool, tiny: bool) -> list[Workload]:
     if training:
         return [*both, dense(32, 512), *others]
     others += of(MODERNBERT, dense(1, 16)) + of(LLAMA, dense(1, 16))
+    others += of(DECODING, dense(1, 128), dense(16, 512))
     sizes = (64, 512), (8, 128), (4, 64), (1, 128)
     return [dense(1, 16), *both, *(dense(*size) for size in sizes), *others]
+
+
+def _class_of(kind: str) -> Any:
+    is_generator = kind == DECODING
+    return transformers.AutoModelForCausalLM if is_generator else transformers.AutoModelForSequenceClassification
+
+
+def _decode(model: Any, ids: Tensor) -> Tensor:
+    """The last step's logits. The tokens are given, so that all contenders decode the same."""
+    cache = None
+    for piece in (ids[:, :-_STEPS], *ids[:, -_STEPS:].split(1, 1)):
+        logits, cache = model(piece, None, None, cache, use_cache=True, logits_to_keep=1)[:2]
+    return logits
 
 
 class Models:
@@ -167,7 +184,7 @@ class Models:
         return model
 
     def _load(self, kind: str, dtype: torch.dtype = torch.bfloat16, attention: str = "sdpa") -> Any:
-        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        model = _class_of(kind).from_pretrained(
             self._checkpoint(kind), dtype=dtype, attn_implementation=attention
         )
         return model.to(self.worker.device)
@@ -177,7 +194,7 @@ class Models:
         torch.manual_seed(0)
         folder = self.worker.folder / f"checkpoint-{kind}-{os.getpid()}"
         config = _CONFIGS[kind](num_labels=_LABELS, **(_TINY if self.worker.rehearse else {}))
-        model = transformers.AutoModelForSequenceClassification.from_config(config)
+        model = _class_of(kind).from_config(config)
         model.bfloat16().save_pretrained(folder)
         return folder
 
@@ -185,6 +202,8 @@ class Models:
         """The logits, and in training each parameter's gradient."""
         torch.compiler.cudagraph_mark_step_begin()
         with torch.set_grad_enabled(self.training):
+            if getattr(model, "lm_head", None) is not None:
+                return [_decode(model, batch["input_ids"])]
             logits = model(**batch)[0]
             if not self.training:
                 return [logits]

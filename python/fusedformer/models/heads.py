@@ -17,6 +17,7 @@ from fusedformer.models.fused_module import FusedModule
 from fusedformer.models.generation import returns_only_tokens
 from fusedformer.models.leaves import FusedProjection as FusedProjection  # as pickles name it
 from fusedformer.models.needed_tokens import NeededTokens, call_needing
+from fusedformer.models.search import FusedSearcher
 from fusedformer.models.stack import FusedStack
 
 
@@ -74,27 +75,28 @@ class FusedPoolingHead(FusedModule):
         )
 
 
-class FusedGenerator(FusedModule):
+class FusedGenerator(FusedSearcher):
     _description: schema.Generator
     generation_config: Any
-    _methods = ("generate",)
+    _methods = ("generate", *FusedSearcher._methods)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         run = partial(super().generate, *args, **kwargs)  # type: ignore[misc]
         is_blind = returns_only_tokens(self.generation_config, args, kwargs)
-        return call_needing(self.unseen_stack() if is_blind else None, NeededTokens.REAL, run)
+        needed = NeededTokens.LAST if self._description.decoder is None else NeededTokens.REAL
+        return call_needing(self.unseen_stack() if is_blind else None, needed, run)
 
     def unseen_stack(self) -> FusedStack | None:
-        """The encoder, if only a decoder that masks its padding sees its output."""
+        """The stack, if only the search, or a decoder that masks its padding, sees its output."""
         paths, call = self._description, {"encoder_hidden_states": True}
         decoder = find(self, paths.decoder)
         if (
             why_unknown(self, paths.between, self.family.module)
             or is_observed(self)
             or not self._searches_with_own_code()
-            or not isinstance(decoder, FusedStack)
-            or decoder.obstacle(call, decoder.bound(call))
         ):
+            return None
+        if paths.decoder is not None and (not isinstance(decoder, FusedStack) or decoder.obstacle(call, decoder.bound(call))):
             return None
         return unobserved(find(self, paths.stack))
 

@@ -20,6 +20,7 @@ from fusedformer.layers.provenance import is_library
 class NeededTokens(Enum):
     FIRST = auto()  # each sample's first position, even if it is padding
     FIRST_REAL = auto()  # each sample's first real token
+    LAST = auto()  # each sample's last position, even if it is padding
     LAST_REAL = auto()
     REAL = auto()  # the tokens that the mask shows
 

@@ -118,6 +118,8 @@ def _pool_for(
 
     if needed is NeededTokens.FIRST or (needed is NeededTokens.FIRST_REAL and is_real(0)):
         return Pool.FIRST
+    if needed is NeededTokens.LAST:
+        return Pool.LAST
     if needed is not NeededTokens.LAST_REAL:
         return None
     is_packed = plan.packs_attention and plan.packing is not None and plan.packing.keys is None
@@ -173,9 +175,9 @@ class FusedStack(FusedModule):
         elif has_no_mask and plan.ends and self._prefers_packing(x):
             real = np.ones(x.shape[:2], bool)
         if real is not None:
-            keeps_last = self._keeps_last(stack) and needed is None
+            keeps_last = self._keeps_last(stack) and needed in (None, NeededTokens.LAST)
             plan = self._with_packing(call, stack, plan, real, keeps_last, is_unseen)
-        if plan.ends and needed is not None:
+        if plan.ends and needed is not None and (needed is not NeededTokens.LAST or x.shape[1] > 1):
             plan = plan._replace(pools=_pool_for(needed, plan, real, has_no_mask))
         if mask is not None and self.skip_padding and not self._ends_with_zeros(plan):
             plan = plan._replace(dropped=self._dropped(mask, x, stack))

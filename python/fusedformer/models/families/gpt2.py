@@ -1,4 +1,4 @@
-from fusedformer.models.families.schema import Attention, Family, FeedForward, Layer, Stack
+from fusedformer.models.families.schema import Attention, Family, FeedForward, Generator, Layer, Stack
 
 
 def _attention(path: str, norm: str, *projections: str) -> Attention:
@@ -33,5 +33,6 @@ GPT2 = Family(
             norm_first=True,
         ),
         "GPT2Model": Stack("h", ("ln_f",)),
+        "GPT2LMHeadModel": Generator({}, "transformer"),
     },
 )

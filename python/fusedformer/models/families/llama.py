@@ -13,6 +13,7 @@ from fusedformer.models.families.schema import (
     Attention,
     Family,
     FeedForward,
+    Generator,
     Layer,
     PoolingHead,
     RotaryStack,
@@ -106,6 +107,7 @@ def _family(
         f"{prefix}DecoderLayer": layer(prefix),
         f"{prefix}{model}Model": stack,
         f"{prefix}{model}ForSequenceClassification": classifier,
+        f"{prefix}ForCausalLM": Generator({}, "model"),
     }
     return Family(name, prefix.lower(), classes, {f"{prefix}{model}Model": ""}, PARAMETERS)
 

@@ -162,11 +162,12 @@ class PoolingHead:
 
 @dataclass(frozen=True)
 class Generator:
-    """A model whose decoder masks the padding of the stack that encodes its source."""
+    """A model whose decoder masks the padding of the stack that encodes its source. Without a
+    `decoder` the stack is one, and `generate` reads only its last position."""
 
     between: Bypassed
     stack: Path
-    decoder: Path
+    decoder: Path | None = None
 
 
 Description = Layer | Stack | TokenHead | PoolingHead | Generator | DisentangledModel
