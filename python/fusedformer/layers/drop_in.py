@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from fusedformer.layers.inference_only import MayBeQuantized
 from fusedformer.layers.inspection import global_observer
 from fusedformer.layers.provenance import foreign_code_behind
-from fusedformer.ops.tracing import PLAIN_TENSORS, TRACED_TENSORS, Function
+from fusedformer.ops.tracing import PLAIN_TENSORS, TRACED_TENSORS
 
 _ORDINARY = (*PLAIN_TENSORS, *TRACED_TENSORS)
 
@@ -43,7 +43,7 @@ def twin_of(module: nn.Module, cls: Any) -> nn.Module:
     return twin
 
 
-def instead_of(stock: Any) -> Callable[[Function], Function]:
+def instead_of[Function: Callable[..., Any]](stock: Any) -> Callable[[Function], Function]:
     """For a `forward` that gives way to `stock`'s wherever somebody could tell the two apart."""
 
     def decorate(forward: Any) -> Any:
@@ -76,7 +76,7 @@ def traced_as_leaf(
     )
 
 
-def leaf_for_fx(forward: Function) -> Function:
+def leaf_for_fx[Function: Callable[..., Any]](forward: Function) -> Function:
     """For a module that has no counterpart in torch."""
 
     @wraps(forward)

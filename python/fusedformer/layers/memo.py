@@ -5,7 +5,7 @@ module's children but not the module, and no weight.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -13,8 +13,6 @@ from torch.compiler import is_compiling
 from fusedformer.backends.cpu import extension
 from fusedformer.layers.hub_kernels import functions_of
 from fusedformer.layers.provenance import reviewed_attributes
-
-Value = TypeVar("Value")
 
 _KEY = "_fusedformer_memo"
 _TABLES = (
@@ -26,7 +24,7 @@ _TABLES = (
 )
 
 
-def remembered(module: nn.Module, find: Callable[..., Value], *args: Hashable) -> Value:
+def remembered[Value](module: nn.Module, find: Callable[..., Value], *args: Hashable) -> Value:
     """`find(module, *args)`, which may depend on anything in the module but its weights' values."""
     if is_compiling():
         return find(module, *args)

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import warnings
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -36,8 +36,6 @@ from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
 from fusedformer.ops.arguments import invalid
 from fusedformer.ops.int8_linear import refuse
 
-Model = TypeVar("Model")
-
 # On a stock torch.nn module that `fuse` converted, as opposed to one built from ff.nn.
 _CONVERTED = "_fusedformer_converted"
 
@@ -54,7 +52,7 @@ _MIXINS: dict[type, type[FusedModule]] = {
 }
 
 
-def fuse(
+def fuse[Model](
     model: Model, *, skip_padding: bool | None = None, cuda_graphs: bool | None = None
 ) -> Model:
     """Runs a module, or a transformers pipeline, on the fused kernels. Changes it in place and
@@ -171,7 +169,7 @@ def _surrounds_fused_encoder(module: nn.Module) -> bool:
     return path is not None and isinstance(find(module, path), FusedEncoder)
 
 
-def unfuse(model: Model) -> Model:
+def unfuse[Model](model: Model) -> Model:
     """Undoes `fuse`, in place, and returns the model."""
     if first_int8_weight(module_of(model)) is not None:
         refuse("unfuse")

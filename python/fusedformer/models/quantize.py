@@ -13,7 +13,7 @@ from fusedformer.layers.description import Dense
 from fusedformer.layers.inference_only import MayBeQuantized, first_int8_weight, guard
 from fusedformer.layers.int8_weight import Int8Weight, parameter_from
 from fusedformer.layers.memo import forget
-from fusedformer.models.fuse import Model, fuse, module_of
+from fusedformer.models.fuse import fuse, module_of
 from fusedformer.models.fused_module import FusedAlone
 from fusedformer.models.input_estimates import Estimator, products_by_input, unknown
 from fusedformer.ops.arguments import ArgumentError
@@ -39,7 +39,7 @@ class _Group(NamedTuple):
     estimator: Estimator
 
 
-def quantize(model: Model, *, skip_padding: bool | None = None) -> Model:
+def quantize[Model](model: Model, *, skip_padding: bool | None = None) -> Model:
     """Fuses a module or a transformers pipeline, and replaces its large weights by int8. Changes it
     in place, puts it in evaluation mode and returns it.
 

@@ -5,7 +5,7 @@ graph, and replacing a module's code. A mode that is not listed gets the most ca
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch._C import (
@@ -21,7 +21,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 PLAIN_TENSORS = (torch.Tensor, Parameter)
 TRACED_TENSORS = (FakeTensor, FunctionalTensor)
@@ -97,7 +96,7 @@ def _transform(compiling: bool) -> str | None:
     return "torch.jit.trace" if _is_tracing() else None
 
 
-def constant_when_compiling(function: Function) -> Function:
+def constant_when_compiling[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing it takes."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
