@@ -57,6 +57,6 @@ def test_no_files_import_each_other_in_a_circle():
 
 @pytest.mark.parametrize("folder", MAY_INCLUDE)
 def test_kernels_know_neither_torch_nor_each_other(folder):
-    text = "".join(path.read_text() for path in (ROOT / "csrc" / folder).iterdir())
+    text = "".join(path.read_text() for path in (ROOT / "csrc" / folder).rglob("*.*"))
     included = set(re.findall(r'#include ["<](common|cpu|cuda|bindings|torch|ATen|c10)/', text))
     assert {folder} <= included <= MAY_INCLUDE[folder]

@@ -35,7 +35,13 @@ WHISPER_PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notime
 NEW_TOKENS, LONG_CACHE = 64, 2000
 FLOOR = "memory floor"
 # A step reads none of these weights.
-_ONCE = ("encoder.", "encoder_attn.k_proj", "encoder_attn.v_proj", "EncDecAttention.k.", "EncDecAttention.v.")
+_ONCE = (
+    "encoder.",
+    "encoder_attn.k_proj",
+    "encoder_attn.v_proj",
+    "EncDecAttention.k.",
+    "EncDecAttention.v.",
+)
 
 
 def main(
@@ -62,18 +68,28 @@ def searches(name: str, rounds: int, exports: Path) -> Iterator[Row]:
     others = {"unfused": stock, onednn.NAME: onednn.copy_of(stock)}
     for precision, model in ours.items():
         for beams in all_beams:
-            options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "num_beams": beams}
+            options = {
+                "max_new_tokens": NEW_TOKENS,
+                "min_new_tokens": NEW_TOKENS,
+                "num_beams": beams,
+            }
             models = {"fusedformer": model} | (others if precision == "float32" else {})
-            calls: dict[str, Callable[[], Any]] = {key: partial(x.generate, **inputs, **options) for key, x in models.items()}
+            calls: dict[str, Callable[[], Any]] = {
+                key: partial(x.generate, **inputs, **options) for key, x in models.items()
+            }
             features = inputs.get("input_features")
-            calls["CTranslate2"] = ctranslate2_search(name, exports, precision, prompt, features, beams, NEW_TOKENS)
+            calls["CTranslate2"] = ctranslate2_search(
+                name, exports, precision, prompt, features, beams, NEW_TOKENS
+            )
             calls[FLOOR] = _reading(_bytes_in_a_step(model), NEW_TOKENS)
             first = {key: call() for key, call in calls.items()}
             if not torch.equal(first["fusedformer"], first.get("unfused", first["fusedformer"])):
                 raise SystemExit(f"{name} writes other tokens when it is fused")
             seconds = race(calls, rounds, warm=True)
             if name == SMOLLM and shutil.which("llama-bench"):
-                seconds["llama.cpp"] = llama_cpp_seconds(stock, exports, precision, len(prompt), NEW_TOKENS)
+                seconds["llama.cpp"] = llama_cpp_seconds(
+                    stock, exports, precision, len(prompt), NEW_TOKENS
+                )
             yield _row(precision, "greedy" if beams == 1 else f"{beams} beams", seconds, NEW_TOKENS)
     if name == SMOLLM:
         yield from steps_after_caches(ours["float32"], stock, rounds)
@@ -112,7 +128,11 @@ def _bytes_in_a_step(model: Any) -> int:
         for name, module in model.named_modules()
         if not isinstance(module, torch.nn.Embedding) and not any(x in f"{name}." for x in _ONCE)
     }
-    return sum((x.rows.packed if isinstance(x, Int8Weight) else x).nbytes for x in products.values() if x is not None)
+    return sum(
+        (x.rows.packed if isinstance(x, Int8Weight) else x).nbytes
+        for x in products.values()
+        if x is not None
+    )
 
 
 def _reading(size: int, times: int) -> Callable[[], Any]:

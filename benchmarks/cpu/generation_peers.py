@@ -10,11 +10,20 @@ import ctranslate2
 import gguf
 import torch
 
-_LLAMA_CPP_TYPES = {"float32": gguf.GGMLQuantizationType.F32, "int8": gguf.GGMLQuantizationType.Q8_0}
+_LLAMA_CPP_TYPES = {
+    "float32": gguf.GGMLQuantizationType.F32,
+    "int8": gguf.GGMLQuantizationType.Q8_0,
+}
 
 
 def ctranslate2_search(
-    name: str, folder: Path, precision: str, prompt: list[str], features: Any, beams: int, tokens: int
+    name: str,
+    folder: Path,
+    precision: str,
+    prompt: list[str],
+    features: Any,
+    beams: int,
+    tokens: int,
 ) -> Callable[[], Any]:
     """`features` are Whisper's, or else None."""
     if not (path := folder / name.replace("/", "-")).exists():
@@ -32,15 +41,26 @@ def ctranslate2_search(
         return lambda: translator.translate_batch([prompt], beam_size=beams, **lengths)
     generator = ctranslate2.Generator(str(path), **settings)
     lengths = {"min_length": tokens, "max_length": tokens}
-    return lambda: generator.generate_batch([prompt], beam_size=beams, include_prompt_in_result=False, **lengths)
+    return lambda: generator.generate_batch(
+        [prompt], beam_size=beams, include_prompt_in_result=False, **lengths
+    )
 
 
 def llama_cpp_seconds(model: Any, folder: Path, precision: str, prompt: int, tokens: int) -> float:
-    """By its own benchmark, which picks no tokens, and is the better of its two kinds of attention."""
+    """By its own benchmark, which picks no tokens, with the better of its two attentions."""
     if not (path := folder / f"{model.name_or_path.replace('/', '-')}-{precision}.gguf").exists():
         _write_gguf(model, path, _LLAMA_CPP_TYPES[precision])
     work = ["-p", "0", "-n", "0", "-pg", f"{prompt},{tokens}", "-fa", "0,1", "-r", "3"]
-    command = ["llama-bench", "-m", str(path), "-t", str(torch.get_num_threads()), *work, "-o", "json"]
+    command = [
+        "llama-bench",
+        "-m",
+        str(path),
+        "-t",
+        str(torch.get_num_threads()),
+        *work,
+        "-o",
+        "json",
+    ]
     runs = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return min(sorted(run["samples_ns"])[1] for run in runs) / 1e9
 

@@ -246,7 +246,12 @@ def generation_table(rows: list[dict[str, Any]]) -> str:
     return table(
         ["model", "precision", "search", *names],
         (
-            [row["model"], row["precision"], row["call"], *(f"{row['ms'][x]:.1f}" if x in row["ms"] else "" for x in names)]
+            [
+                row["model"],
+                row["precision"],
+                row["call"],
+                *(f"{row['ms'][x]:.1f}" if x in row["ms"] else "" for x in names),
+            ]
             for row in rows
         ),
         text_columns=3,

@@ -8,7 +8,7 @@ import os
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,7 +48,7 @@ def run_stages(stages: Sequence[Stage], path: Path, options: Options) -> bool:
     records = {stage.name: new_stage() for stage in (BUILD, *stages)}
     document = {
         "format": FORMAT,
-        "started": datetime.now(timezone.utc).isoformat(),
+        "started": datetime.now(UTC).isoformat(),
         "source": _source_digest(),
         "rehearsal": options.rehearse,
         "budget_seconds": options.seconds,

@@ -27,9 +27,7 @@ std::string describe(const Index* sizes, Index rank) {
 
 }  // namespace
 
-void reject(const char* name, const std::string& problem) {
-  throw std::invalid_argument(name + (" " + problem));
-}
+void reject(const char* name, const std::string& problem) { refuse(name + (" " + problem)); }
 
 Argument::Argument(const char* name, const Tensor* tensor, Use use) : name_(name), use_(use) {
   if (!tensor) return;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "common/arguments.h"
+#include "common/errors.h"
 
 namespace ff::bindings {
 

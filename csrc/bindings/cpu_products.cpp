@@ -1,6 +1,4 @@
 // Products that a GPU leaves, wholly or in part, to cuBLAS.
-#include <new>
-
 #include "bindings/backend.h"
 
 namespace ff::bindings {
@@ -27,7 +25,7 @@ Tensor allocate(const Tensor& like, std::vector<Index> sizes, bool by_columns = 
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(like.get(), &dtype));
   const OptionalTensor result =
       try_allocate(like, dtype, sizes.size(), sizes.data(), strides.data());
-  if (!result) throw std::bad_alloc();
+  if (!result) run_out_of_memory("memory for a gradient");
   return *result;
 }
 

@@ -2,8 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <new>
-
 #include "cuda/hopper/products.h"
 
 #define FF_EXPORT extern "C" __attribute__((visibility("default")))
@@ -47,7 +45,7 @@ float* Backend::scratch(Index floats) {
   const Index stride = 1;
   const OptionalTensor memory =
       try_allocate(first_, aoti_torch_dtype_float32(), 1, &floats, &stride);
-  if (!memory) throw std::bad_alloc();
+  if (!memory) run_out_of_memory("its scratch: CUDA out of memory");
   return static_cast<float*>(scratch_.emplace_back(*memory).mutable_data_ptr());
 }
 

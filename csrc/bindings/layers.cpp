@@ -91,7 +91,7 @@ class Weights {
 };
 
 Sublayer decode(const Code& code, const Numbers& numbers, const Weights& weights, Layers& args) {
-  require(code.body >= 0 && code.body <= Sublayer::kFeedForward, "codes", "have an unknown body");
+  require(code.body >= 0 && code.body <= Sublayer::kHead, "codes", "have an unknown body");
   Sublayer sublayer{};
   sublayer.body = static_cast<Sublayer::Body>(code.body);
   sublayer.norm = weights.norm(code.norms[0], numbers.eps[0], args.x.cols);
@@ -101,6 +101,7 @@ Sublayer decode(const Code& code, const Numbers& numbers, const Weights& weights
   require(!sublayer.branch_norm || (sublayer.norm_first && !sublayer.branch_scale), "codes",
           "have a norm on the branch beside a scale or a later norm");
   sublayer.inputs[0] = weights.dense(code.products[0], -1, args.x.cols);
+  if (sublayer.body == Sublayer::kHead) return sublayer;
   const Index inner = sublayer.inputs[0].weight.rows;
   sublayer.output = weights.dense(code.products[3], args.x.cols, inner);
   if (sublayer.body == Sublayer::kFeedForward) {
@@ -132,17 +133,22 @@ Index sharers_of(const Sublayer& attention, const Layers& args) {
 
 // The keys of each sample that this call projects.
 Index new_keys(const Sublayer& attention, const Layers& args) {
-  return attention.body == Sublayer::kCrossAttention ? args.memory.rows / (args.sequences / args.sharers) : args.length;
+  return attention.body == Sublayer::kCrossAttention
+             ? args.memory.rows / max(1, args.sequences / args.sharers)
+             : args.length;
 }
 
 // A cache has the heads of keys and then those of values. Its rows `start` to `stop` are seen.
 void attach(const Tensor& cache, Index start, Index stop, const Layers& args, Sublayer& attention) {
   MatrixGrid grid = Argument("caches", &cache, Argument::kState).grid();
   const Index size = attention.head_size, heads = attention.inputs[1].weight.rows / size;
-  require(!args.offsets && grid.first.dtype == args.x.dtype && grid.first.cols == size && grid.heads == 2 * heads &&
+  require(!args.offsets && grid.first.dtype == args.x.dtype && grid.first.cols == size &&
+              grid.heads == 2 * heads &&
               grid.samples == args.sequences / sharers_of(attention, args),
           "caches", "do not fit their attentions");
-  require(start >= 0 && start < stop && stop <= grid.first.rows && stop - start >= new_keys(attention, args), "spans", "do not fit their caches");
+  require(start >= 0 && start < stop && stop <= grid.first.rows &&
+              stop - start >= new_keys(attention, args),
+          "spans", "do not fit their caches");
   grid.first = grid.first.row_range(start, stop - start);
   grid.heads = heads;
   attention.cached_keys = attention.cached_values = grid;
@@ -163,9 +169,11 @@ void apply(const Mask& mask, const std::vector<Tensor>& inputs, const Layers& ar
     attention.relative_bias = input(mask.bias).matrix(heads, 2 * args.length - 1);
   } else {
     const Index sharers = sharers_of(attention, args);
-    const Index keys = attention.cached_keys ? attention.cached_keys.first.rows : new_keys(attention, args);
+    const Index keys =
+        attention.cached_keys ? attention.cached_keys.first.rows : new_keys(attention, args);
     require(!is_cross || keys > 0, "memory", "must be given, or cached");
-    attention.mask = input(mask.bias, Argument::kMask).grid(args.sequences / sharers, heads, sharers * args.length, keys);
+    attention.mask = input(mask.bias, Argument::kMask)
+                         .grid(args.sequences / sharers, heads, sharers * args.length, keys);
   }
   attention.cos = input(mask.cos).matrix(args.x.rows, size);
   attention.sin = input(mask.sin).matrix(args.x.rows, size);
@@ -176,12 +184,14 @@ void apply(const Mask& mask, const std::vector<Tensor>& inputs, const Layers& ar
 
 // Runs sublayers `begin` to `end`. Their attentions take the rows of `masks` in turn, and start
 // again at the first. From sublayer `pooled` on, unless that is negative, only each sequence's
-// first or last token is computed. There are no `caches`, or one for each attention, with two `spans`.
+// first or last token is computed. There are no `caches`, or one for each attention, with two
+// `spans`.
 void layers(Tensor x, std::vector<Tensor> weights, Tensor codes, Tensor numbers, int64_t begin,
             int64_t end, std::vector<Tensor> inputs, std::vector<int64_t> masks,
-            OptionalTensor cu_seq, int64_t longest, OptionalTensor memory, int64_t sharers, std::vector<Tensor> caches, std::vector<int64_t> spans, int64_t pooled,
-            bool pools_last, OptionalTensor pooled_offsets, OptionalTensor pooled_cos,
-            OptionalTensor pooled_sin, Tensor out) {
+            OptionalTensor cu_seq, int64_t longest, OptionalTensor memory, int64_t sharers,
+            std::vector<Tensor> caches, std::vector<int64_t> spans, int64_t pooled, bool pools_last,
+            OptionalTensor pooled_offsets, OptionalTensor pooled_cos, OptionalTensor pooled_sin,
+            Tensor out) {
   Backend backend(x);
   Layers args{};
   args.x = FF_INPUT(x).matrix();
@@ -199,7 +209,7 @@ void layers(Tensor x, std::vector<Tensor> weights, Tensor codes, Tensor numbers,
     args.sequences = cu_seq->numel() - 1;
     args.length = longest;
   }
-  require(sharers > 0 && args.sequences > 0 && args.sequences % sharers == 0, "sharers", "must divide the sequences");
+  require(sharers > 0 && args.sequences % sharers == 0, "sharers", "must divide the sequences");
   args.sharers = sharers;
   args.memory = FF_INPUT(memory).matrix();
   require(!memory || (memory->dim() == 3 && memory->size(0) == args.sequences / sharers &&
@@ -211,10 +221,13 @@ void layers(Tensor x, std::vector<Tensor> weights, Tensor codes, Tensor numbers,
   sublayers.reserve(end - begin);
   for (Index i = begin, attentions = 0; i < end; ++i) {
     Sublayer& sublayer = sublayers.emplace_back(decode(code[i], number[i], given, args));
-    if (sublayer.body == Sublayer::kFeedForward) continue;
+    require(sublayer.body != Sublayer::kHead || (i > begin && i + 1 == end), "codes",
+            "may have a head only after the last layer");
+    if (!sublayer.attends()) continue;
     require(pooled < 0 || i <= pooled, "pooled", "must be the last attention");
     if (!caches.empty()) {
-      require(attentions < std::ssize(caches) && spans.size() == 2 * caches.size(), "caches", "must be one for each attention");
+      require(attentions < std::ssize(caches) && spans.size() == 2 * caches.size(), "caches",
+              "must be one for each attention");
       attach(caches[attentions], spans[2 * attentions], spans[2 * attentions + 1], args, sublayer);
     }
     apply(reinterpret_cast<const Mask*>(masks.data())[attentions++ % mask_count], inputs, args,
@@ -237,7 +250,10 @@ void layers(Tensor x, std::vector<Tensor> weights, Tensor codes, Tensor numbers,
     args.pooled_sin = FF_INPUT(pooled_sin).matrix(args.sequences, attention.head_size);
     require(!attention.cos || (pooled_cos && pooled_sin), "pooled", "needs its tokens' angles");
   }
-  args.out = FF_OUTPUT(out).matrix(pooled < 0 ? args.x.rows : args.sequences, args.x.cols);
+  const Sublayer& last = sublayers.back();
+  args.out = FF_OUTPUT(out).matrix(
+      pooled < 0 ? args.x.rows : args.sequences,
+      last.body == Sublayer::kHead ? last.inputs[0].weight.rows : args.x.cols);
   require(args.out.dtype == args.x.dtype, "out", "must have x's dtype");
   backend.run(args);
 }

@@ -181,7 +181,10 @@ struct Norm {
 
 // x + branch_scale * branch_norm(body(x)), with `norm` before the body or after the addition.
 struct Sublayer {
-  enum Body { kSelfAttention, kCrossAttention, kFeedForward };
+  // A head can only come last. Its result is inputs[0](norm(x)), of any width.
+  enum Body { kSelfAttention, kCrossAttention, kFeedForward, kHead };
+
+  FF_INLINE bool attends() const { return body < kFeedForward; }
 
   Body body;
   Norm norm, branch_norm, query_norm, key_norm;

@@ -38,7 +38,7 @@ class LayerLoop {
     Matrix x = x_, stream = as_stream(stream_);
     // Sublayer `begin` is an attention that has left its result in place of its queries.
     for (Index begin = -1, end = 0;; begin = end++) {
-      while (end < args_.count && args_.sublayers[end].body == Sublayer::kFeedForward) ++end;
+      while (end < args_.count && !args_.sublayers[end].attends()) ++end;
       const bool is_last = end == args_.count, pools = end == args_.pooled;
       const Index from = max(begin, 0);
       for_each_tile(x.rows, from, end, [&](Index row, Index rows) {
@@ -80,7 +80,9 @@ class LayerLoop {
       }
       const Attention call = attention_of(attention, x.rows, keys, pools);
       if (attention.cached_keys && keys > 0) {
-        runner_.run(CachedRows{{per_key(key_, attention, 0, keys), per_key(value_, attention, 0, keys)}, {call.key, call.value}});
+        runner_.run(
+            CachedRows{{per_key(key_, attention, 0, keys), per_key(value_, attention, 0, keys)},
+                       {call.key, call.value}});
       }
       runner_.run(call);
     }
@@ -172,8 +174,11 @@ class LayerLoop {
 
   // All of a sublayer that follows its attention, or all of a feed-forward. `sum` may be x.
   void finish(const Sublayer& sublayer, const Matrix& x, Index row, const Matrix& sum) {
-    if (sublayer.body != Sublayer::kFeedForward)
-      return add_output(sublayer, queries(sublayer, row, x.rows), x, sum);
+    if (sublayer.body == Sublayer::kHead) {
+      return with_input(sublayer, x,
+                        [&](const Matrix& input) { multiply(input, sublayer.inputs[0], {sum}); });
+    }
+    if (sublayer.attends()) return add_output(sublayer, queries(sublayer, row, x.rows), x, sum);
     const Buffer buffer(runner_, x.rows, sublayer.output.weight.cols);
     const Matrix hidden = buffer.input_for(sublayer.output.weight);
     with_input(sublayer, x, [&](const Matrix& input) {

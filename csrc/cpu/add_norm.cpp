@@ -30,10 +30,11 @@ void center(Block rows, Index count, Index cols, bool centered, float eps, Block
             float* factor) {
   float origin[kMaxStripRows] = {}, mean[kMaxStripRows] = {};
   for (Index r = 0; centered && r < count; ++r) {
-    // Measuring from the first element makes a constant row exactly zero, and a large mean
-    // harmless.
+    // Measuring from a value between two of the row's makes a constant row exactly zero, and a
+    // large mean harmless. The one nearest to zero rounds the others least.
     const float* row = rows[r];
-    const float first = origin[r] = row[0];
+    const float a = row[0], b = row[cols - 1];
+    const float first = origin[r] = (a < 0) != (b < 0) ? 0 : (a < 0) == (a < b) ? b : a;
     mean[r] = sum_row(cols, [&](Index c) { return load(row + c) - first; }) / cols;
   }
   for (Index r = 0; r < count; ++r) {

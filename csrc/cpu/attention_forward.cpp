@@ -136,7 +136,8 @@ void run_heads(const Attention& args) {
   });
 }
 
-// With one query a head, the heads that share their keys become the rows of one, which reads them once.
+// With one query a head, the heads that share their keys become the rows of one, which reads them
+// once.
 Attention with_heads_as_rows(Attention args) {
   const Index group = args.query.heads / args.key.heads;
   if (args.query.first.rows > 1 || args.key.heads != args.value.heads) return args;
@@ -152,12 +153,14 @@ Attention with_heads_as_rows(Attention args) {
 
 // Each worker takes a share of every head's keys. Their results are then weighted and added.
 void run_shares_of_keys(const Attention& args, Index workers) {
-  const Index heads = args.sequences * args.query.heads, rows = args.query.first.rows, width = args.out.first.cols;
+  const Index heads = args.sequences * args.query.heads, rows = args.query.first.rows,
+              width = args.out.first.cols;
   const Buffer outs(workers * heads * rows, width), stats(workers * heads * rows, 2);
   parallel(workers, [&](Index worker) {
     const Range keys = share(args.key.first.rows, worker, workers, kLanes);
     const auto own = [&](Block all, Index cols) {
-      return MatrixGrid{all.from(worker * heads * rows).matrix(rows, cols), args.sequences, args.query.heads, args.query.heads * rows * all.stride, rows * all.stride};
+      return MatrixGrid{all.from(worker * heads * rows).matrix(rows, cols), args.sequences,
+                        args.query.heads, args.query.heads * rows * all.stride, rows * all.stride};
     };
     Attention part = args;
     part.key.first = args.key.first.row_range(keys.begin, keys.size());
@@ -175,31 +178,40 @@ void run_shares_of_keys(const Attention& args, Index workers) {
   for (Index i = 0; i < heads * rows; ++i) {
     const auto stats_of = [&](Index worker) { return stats[worker * heads * rows + i]; };
     Vec largest = splat(-kInfinity), total{};
-    for (Index worker = 0; worker < workers; ++worker) largest = larger(splat(stats_of(worker)[0]), largest);
+    for (Index worker = 0; worker < workers; ++worker)
+      largest = larger(splat(stats_of(worker)[0]), largest);
     zero_block(sum, 1, width);
     for (Index worker = 0; worker < workers; ++worker) {
       const Vec weight = exp(stats_of(worker)[0] - shift_for(largest)) * stats_of(worker)[1];
       total += weight;
-      map_block(1, width, sum, [&](Vec so_far, Vec x) { return so_far + weight * x; }, Block(sum), outs.from(worker * heads * rows + i));
+      map_block(
+          1, width, sum, [&](Vec so_far, Vec x) { return so_far + weight * x; }, Block(sum),
+          outs.from(worker * heads * rows + i));
     }
-    map_block(1, width, sum, [factor = normalizer(total[0])](Vec x) { return x * factor; }, Block(sum));
+    map_block(
+        1, width, sum, [factor = normalizer(total[0])](Vec x) { return x * factor; }, Block(sum));
     const Index head = i / rows;
-    write_block(sum, args.out.at(head / args.query.heads, head % args.query.heads).row_range(i % rows, 1));
+    write_block(
+        sum, args.out.at(head / args.query.heads, head % args.query.heads).row_range(i % rows, 1));
   }
 }
 
 }  // namespace
 
 void attention_forward(const Attention& given) {
-  if (given.sequences * given.query.heads == 0 || min(given.max_queries, given.query.first.rows) == 0) return;
+  if (given.sequences * given.query.heads == 0 ||
+      min(given.max_queries, given.query.first.rows) == 0)
+    return;
   const Window window = given.window;
-  const bool is_decoding = given.query.first.rows <= kFewQueries && !given.query_offsets && !given.stats && !given.dropout &&
-                           !given.relative_bias && !window.is_causal && window.left < 0 && window.right < 0;
+  const bool is_decoding = given.query.first.rows <= kFewQueries && !given.query_offsets &&
+                           !given.stats && !given.dropout && !given.relative_bias &&
+                           !window.is_causal && window.left < 0 && window.right < 0;
   if (!is_decoding) return run_heads(given);
   const Attention args = with_heads_as_rows(given);
   const Index heads = args.sequences * args.query.heads;
   const Index workers = workers_for(attention_cycles(args), args.key.first.rows / 64);
-  const bool is_uneven = heads % workers != 0 && heads < 8 * workers && args.query.first.rows <= kQueryTile;
+  const bool is_uneven =
+      heads % workers != 0 && heads < 8 * workers && args.query.first.rows <= kQueryTile;
   is_uneven ? run_shares_of_keys(args, workers) : run_heads(args);
 }
 

@@ -43,7 +43,8 @@ struct Runner {
       const Range own = share(2 * heads, worker, workers);
       for (Index i = own.begin; i < own.end; ++i) {
         const Index side = i % 2, sample = i / 2 / shape.heads, head = i / 2 % shape.heads;
-        write_block(view_block(args.source(side, sample, head), spare), args.target(side, sample, head));
+        write_block(view_block(args.source(side, sample, head), spare),
+                    args.target(side, sample, head));
       }
     });
   }
@@ -65,7 +66,8 @@ void run_sequences(const Layers& args, Range sequences) {
               tokens = first_token(args, sequences.end) - first;
   if (tokens == 0) return;
   const Index sources = args.memory.rows / (args.sequences / args.sharers);
-  const Matrix memory = args.memory.row_range(sequences.begin / args.sharers * sources, sequences.size() / args.sharers * sources);
+  const Matrix memory = args.memory.row_range(sequences.begin / args.sharers * sources,
+                                              sequences.size() / args.sharers * sources);
   const Matrix out = args.pooled < 0 ? args.out.row_range(first, tokens)
                                      : args.out.row_range(sequences.begin, sequences.size());
   Runner runner;

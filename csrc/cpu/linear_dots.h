@@ -11,9 +11,7 @@ class Dots {
  public:
   static constexpr int kMostRows = kRegisters / 8;
 
-  explicit Dots(const Matrix& x) : rows_(x.rows), x_(rows_, x.cols) {
-    read_block(x, x_);
-  }
+  explicit Dots(const Matrix& x) : rows_(x.rows), x_(rows_, x.cols) { read_block(x, x_); }
 
   void multiply(const Projection& projection, Range outputs, Index first_row) const {
     const Buffer results(kMostRows, kSlab), spare(kMostRows, kSlab);
@@ -29,7 +27,8 @@ class Dots {
     for (Index row = 0; row < rows; row += kMostRows) {
       with_dtype(weights.dtype, [&]<Dtype D>() {
         with_constant<kMostRows>(min(kMostRows, rows - row), [&]<int Rows>() {
-          for (Index col = 0; col < weights.rows; col += kOutputs) dot<D, Rows>(x.from(row), weights, col, results.from(row));
+          for (Index col = 0; col < weights.rows; col += kOutputs)
+            dot<D, Rows>(x.from(row), weights, col, results.from(row));
         });
       });
     }

@@ -32,7 +32,8 @@ class FewRows {
   // of weights, and the processor then fetches its neighbours' runs too.
   static bool shares_depth(const Linear& args, Index workers) {
     const Matrix& weight = args.projections[0].weight;
-    return workers > 1 && args.x.cols >= workers * kRun && weight.rows * size_of(weight.dtype) < workers * (16 << 10);
+    return workers > 1 && args.x.cols >= workers * kRun &&
+           weight.rows * size_of(weight.dtype) < workers * (16 << 10);
   }
 
   static void multiply_sharing_depth(const Linear& args, Index workers) {
@@ -40,15 +41,20 @@ class FewRows {
     Index widest = 0;
     for (int i = 0; i < args.count; ++i) widest = max(widest, args.projections[i].weight.rows);
     const Buffer sums(args.count * workers * rows, widest);
-    const auto sums_of = [&](int projection, Index worker) { return sums.from((projection * workers + worker) * rows); };
+    const auto sums_of = [&](int projection, Index worker) {
+      return sums.from((projection * workers + worker) * rows);
+    };
     parallel(workers, [&](Index worker) {
       const Range depth = share(args.x.cols, worker, workers, kSteps);
       const FewRows method(args.x.block(0, depth.begin, rows, depth.size()));
       for (int i = 0; i < args.count; ++i) {
         const Matrix& weight = args.projections[i].weight;
-        method.each_part(weight.block(0, depth.begin, weight.rows, depth.size()), {0, weight.rows}, [&](Range part) {
-          map_block(rows, part.size(), sums_of(i, worker).from(0, part.begin), [](Vec x) { return x; }, Block(method.total_));
-        });
+        method.each_part(weight.block(0, depth.begin, weight.rows, depth.size()), {0, weight.rows},
+                         [&](Range part) {
+                           map_block(
+                               rows, part.size(), sums_of(i, worker).from(0, part.begin),
+                               [](Vec x) { return x; }, Block(method.total_));
+                         });
       }
     });
     const Index finishers = workers_for(4. * args.count * rows * widest, workers);
@@ -131,7 +137,8 @@ class FewRows {
         FF_UNROLL
         for (int v = 0; v < Vectors; ++v) sums[v] = load(to + v * kLanes);
         FF_UNROLL
-        for (int i = 0; i < Steps * Vectors; ++i) sums[i % Vectors] += splat(x[r][i / Vectors]) * w[i / Vectors][i % Vectors];
+        for (int i = 0; i < Steps * Vectors; ++i)
+          sums[i % Vectors] += splat(x[r][i / Vectors]) * w[i / Vectors][i % Vectors];
         FF_UNROLL
         for (int v = 0; v < Vectors; ++v) store(to + v * kLanes, sums[v]);
       }

@@ -7,6 +7,8 @@
 #include <new>
 #include <thread>
 
+#include "common/errors.h"
+
 namespace ff::cpu {
 namespace {
 
@@ -20,17 +22,10 @@ constexpr Index kArenaBytes = 0;
 constexpr Index kArenaBytes = 48 << 20;
 #endif
 
-// Python sees this as a MemoryError.
-struct OutOfMemory : std::bad_alloc {
-  const char* what() const noexcept override {
-    return "fusedformer cannot allocate scratch memory";
-  }
-};
-
 char* allocate(Index bytes) {
   const Index alignment = kArenaBytes > 0 && bytes >= 2 * kHugePage ? kHugePage : kCacheLine;
   void* data = std::aligned_alloc(alignment, round_up(bytes, alignment));
-  if (!data) throw OutOfMemory();
+  if (!data) run_out_of_memory("scratch memory");
   // Besides saving faults, huge pages spread a packed block evenly over L2's sets.
   prepare_output(data, bytes);
   return static_cast<char*>(data);
@@ -83,7 +78,7 @@ Scratch::Scratch(Index floats) : bytes_(round_up(floats * Index{sizeof(float)}, 
   try {
     if (in_arena_ && !arena->data) arena->data = allocate(kArenaBytes);
     data_ = reinterpret_cast<float*>(in_arena_ ? arena->data + arena->used : allocate(bytes_));
-  } catch (const OutOfMemory&) {
+  } catch (const std::runtime_error&) {
     release_buffer();
     throw;
   }

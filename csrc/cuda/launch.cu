@@ -6,6 +6,8 @@
 #include <string>
 #include <tuple>
 
+#include "common/errors.h"
+
 namespace ff::cuda {
 namespace {
 
@@ -21,7 +23,7 @@ void check(cudaError_t status, const char* what) {
 }
 
 void require(bool condition, const char* problem) {
-  if (!condition) throw std::invalid_argument(problem);
+  if (!condition) refuse(problem);
 }
 
 const char* problem_with(const void* kernel) {

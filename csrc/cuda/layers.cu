@@ -26,7 +26,8 @@ __global__ void __launch_bounds__(kThreads) cached_rows(const __grid_constant__ 
   const unsigned sample = blockIdx.x / tokens, token = blockIdx.x % tokens;
   for (unsigned col = threadIdx.x; col < args.from[0].cols; col += kThreads) {
     unrolled<2>([&](int side) {
-      *reinterpret_cast<std::uint16_t*>(args.target(side, sample, col / size).at(token, col % size)) =
+      *reinterpret_cast<std::uint16_t*>(
+          args.target(side, sample, col / size).at(token, col % size)) =
           *reinterpret_cast<const std::uint16_t*>(args.from[side].at(blockIdx.x, col));
     });
   }
@@ -70,7 +71,9 @@ class Runner {
   void run(const Arguments& args) {
     cuda::run(args, context_);
   }
-  void run(const CachedRows& args) { launch(cached_rows, args.from[0].rows, kThreads, 0, args, context_); }
+  void run(const CachedRows& args) {
+    launch(cached_rows, args.from[0].rows, kThreads, 0, args, context_);
+  }
   void run(const PooledRows& args) {
     launch(pooled_rows, args.out.rows, kThreads, 0, args, context_);
   }

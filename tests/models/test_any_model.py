@@ -13,6 +13,7 @@ from torch.nn.utils import prune
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
+import torchscript
 from conformance import conform_modules, kernel_calls, randomize
 from fusedformer.backends import cpu
 from unknown_models import WIDTH, Block, CheckpointedAttention
@@ -191,9 +192,9 @@ def test_weight_norm_and_pruning():
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
+        torchscript.script,
         torch.fx.symbolic_trace,
-        lambda model: torch.jit.trace(model, tokens(8)),
+        lambda model: torchscript.trace(model, tokens(8)),
         lambda model: torch.export.export(model, (tokens(8),)).module(),
         lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"),
     ],

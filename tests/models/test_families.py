@@ -278,13 +278,11 @@ def generate(model, kind="left", **options):
 def test_generate(head, cache, search, no_reference):
     fused, stock = pair(head)
     options = search | {"cache_implementation": cache}
-    # By default so small a vocabulary's product is torch's.
-    with kernel_calls() as calls, ff.backend("cpu"):
+    with kernel_calls() as calls:
         tokens = generate(fused, **options)
     assert torch.equal(tokens, generate(stock, **options))
     # One product a weight and step, on the rows of all samples and beams together.
     assert layers_run(calls)[-8:] == [3 * search.get("num_beams", 1)] * 8
-    assert calls[-1] == ("linear_direct", (3 * search.get("num_beams", 1), 1, 32))
     options |= {"return_dict_in_generate": True, "output_logits": True}
     logits = [generate(model, **options)["logits"] for model in (fused, stock)]
     torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import re
+import sys
 
 import pytest
 import torch
@@ -17,8 +19,26 @@ from tiny_models import inputs_for, layers_run, pair, tensors
 
 LLAMA, GPT2, T5 = "LlamaForCausalLM", "GPT2LMHeadModel", "T5ForConditionalGeneration"
 WHISPER = "WhisperForConditionalGeneration"
-HEADS = [LLAMA, "Gemma3ForCausalLM", "MistralForCausalLM", GPT2, T5, "BartForConditionalGeneration", WHISPER]
-ARGUMENT = "cache" if "cache" in transformers.LlamaModel.forward.__wrapped__.__annotations__ else "past_key_values"
+HEADS = [
+    LLAMA,
+    "Gemma3ForCausalLM",
+    "MistralForCausalLM",
+    GPT2,
+    T5,
+    "BartForConditionalGeneration",
+    WHISPER,
+]
+OTHERS = [
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "MarianMTModel",
+    *(f"{x}ForConditionalGeneration" for x in ("MBart", "M2M100", "MT5")),
+]
+ARGUMENT = (
+    "cache"
+    if "cache" in transformers.LlamaModel.forward.__wrapped__.__annotations__
+    else "past_key_values"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -34,11 +54,15 @@ def cache_in(out):
 
 def decode(model, convert=lambda x: x, between=lambda cache, step: None, repeats=1):
     """The logits of a prompt and of several steps, and the cache after them."""
-    inputs = {k: x.repeat_interleave(repeats, 0) for k, x in inputs_for(model, "left", convert).items()}
+    inputs = {
+        k: x.repeat_interleave(repeats, 0) for k, x in inputs_for(model, "left", convert).items()
+    }
     name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     if model.config.is_encoder_decoder:  # as in `generate`, each source is encoded once
         source = {k: x[::repeats] for k, x in inputs.items() if k != name}
-        inputs["encoder_outputs"] = (model.get_encoder()(**source)[0].repeat_interleave(repeats, 0),)
+        inputs["encoder_outputs"] = (
+            model.get_encoder()(**source)[0].repeat_interleave(repeats, 0),
+        )
         del inputs[model.main_input_name]
     out = model(**inputs, use_cache=True)
     logits, cache = [out.logits[:, -1:]], cache_in(out)
@@ -201,7 +225,11 @@ def test_a_cache_of_other_samples_is_refused_and_kept():
 @pytest.mark.parametrize("head", [LLAMA, "Gemma3ForCausalLM", T5])
 @pytest.mark.parametrize(
     "options",
-    [{"num_beams": 4, "num_return_sequences": 2}, {"do_sample": True, "num_return_sequences": 3}, {"prompt_lookup_num_tokens": 3}],
+    [
+        {"num_beams": 4, "num_return_sequences": 2},
+        {"do_sample": True, "num_return_sequences": 3},
+        {"prompt_lookup_num_tokens": 3},
+    ],
     ids=str,
 )
 def test_long_searches_give_the_same_tokens(head, options):
@@ -244,8 +272,12 @@ def test_quick_processors_give_the_same_scores(head, options, monkeypatch):
     def search(model):
         inputs = {k: x for k, x in inputs_for(model, "left").items() if "decoder" not in k}
         torch.manual_seed(1)
-        returned = dict.fromkeys(["output_scores", "output_logits", "return_dict_in_generate"], True)
-        out = model.generate(**inputs, **options, **returned, max_new_tokens=6, logits_processor=[halve_in_place])
+        returned = dict.fromkeys(
+            ["output_scores", "output_logits", "return_dict_in_generate"], True
+        )
+        out = model.generate(
+            **inputs, **options, **returned, max_new_tokens=6, logits_processor=[halve_in_place]
+        )
         return out.sequences, out.scores, out.logits
 
     fused, stock = pair(head)
@@ -259,7 +291,9 @@ def test_quick_processors_give_the_same_scores(head, options, monkeypatch):
 
 @pytest.mark.parametrize("head", [LLAMA, "Gemma3ForCausalLM", GPT2])
 @pytest.mark.parametrize("kind", ["none", "left", "right", "middle"])
-@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"use_cache": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"cache_implementation": "static"}, {"use_cache": False}], ids=str
+)
 def test_a_prompt_computes_only_what_the_search_reads(head, kind, options):
     fused, stock = pair(head)
     inputs = inputs_for(stock, kind)
@@ -278,3 +312,76 @@ def test_a_prompt_computes_only_what_the_search_reads(head, kind, options):
     kept = 18 if "cache_implementation" in options else mask[:, :-1].sum() + 3
     assert tokens == [kept if kept < 16 else 18, 3]
     assert search(fused, return_dict_in_generate=True)[1] == [18, 18]
+
+
+def modules_called(model, call):
+    names, forward = (
+        {id(x): name for name, x in model.named_modules()},
+        torch.nn.Module._call_impl.__code__,
+    )
+    called = []
+    sys.setprofile(
+        lambda frame, event, _: (
+            event == "call" and frame.f_code is forward and called.append(frame.f_locals["self"])
+        )
+    )
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return [names[id(x)] for x in called]
+
+
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [
+        *((head, {}) for head in [*HEADS, *OTHERS]),
+        ("Gemma3ForCausalLM", {"final_logit_softcapping": 0.5}),
+        (T5, {"tie_word_embeddings": False}),
+        ("MarianMTModel", {"scale_embedding": True}),
+    ],
+    ids=str,
+)
+def test_a_step_calls_only_the_embeddings(head, options):
+    fused, stock = pair(head, **options)
+    for model in (fused, stock):
+        getattr(model, "final_logits_bias", torch.zeros(50)).copy_(torch.arange(50))
+    inputs = {k: x for k, x in inputs_for(stock, "left").items() if "decoder" not in k}
+    settings = {
+        "max_new_tokens": 5,
+        "min_new_tokens": 5,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    found, expected = (x.generate(**inputs, **settings).logits for x in (fused, stock))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    called = modules_called(fused, lambda: fused.generate(**inputs, **settings))
+    last_step = called[len(called) - called[::-1].index("") :]
+    assert last_step
+    assert all(re.search("emb|wte|wpe|drop|shared|attention_bias", name) for name in last_step), (
+        last_step
+    )
+
+
+@pytest.mark.parametrize("head", [LLAMA, GPT2, T5, WHISPER])
+def test_a_hook_anywhere_sees_every_step(head):
+    models = pair(head)
+    for name, _ in models[1].named_modules():
+        if "encoder." in name or ".1." in name:
+            continue
+        seen = [], []
+        for model, shapes in zip(models, seen, strict=True):
+            hook = model.get_submodule(name).register_forward_hook(
+                lambda _, __, out, shapes=shapes: shapes.append(tensors(out)[0].shape)
+            )
+            decode(model)
+            hook.remove()
+        assert seen[0] == seen[1], name
+
+
+def test_a_cache_that_keeps_more_than_the_window():
+    def logits(model):
+        ids, cache = torch.arange(3, 12)[None], DynamicCache()
+        return [model(x, **{ARGUMENT: cache}).logits for x in ids.split([2] + [1] * 7, 1)]
+
+    torch.testing.assert_close(*map(logits, pair("Gemma3ForCausalLM")), rtol=1e-4, atol=1e-4)

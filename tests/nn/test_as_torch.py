@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedformer as ff
+import torchscript
 from conformance import kernel_calls, randomize
 from drop_ins import padding
 
@@ -84,7 +85,7 @@ def test_symbolic_trace_keeps_the_module(case):
 @pytest.mark.parametrize("is_contained", [False, True])
 def test_script(case, is_contained):
     ours, stock, inputs = case
-    scripted = torch.jit.script(contained(ours, inputs) if is_contained else ours)
+    scripted = torchscript.script(contained(ours, inputs) if is_contained else ours)
     torch.testing.assert_close(scripted(*inputs), stock(*inputs))
     assert [p.data_ptr() for p in scripted.parameters()] == [
         p.data_ptr() for p in ours.parameters()
@@ -99,7 +100,7 @@ def test_our_own_blocks_trace_and_script(name):
     make, inputs = BLOCKS[name]
     model = contained(randomize(make()), inputs)
     expected = model(*inputs)
-    for convert in (torch.fx.symbolic_trace, torch.jit.script, lambda model: model):
+    for convert in (torch.fx.symbolic_trace, torchscript.script, lambda model: model):
         torch.testing.assert_close(convert(model)(*inputs), expected)
 
 

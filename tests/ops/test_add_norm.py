@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 
 import eager
 import fusedformer as ff
-from conformance import FASTEST_CPU, arrange, conform, heavy, layouts, skip_on_torch
+from conformance import (
+    FASTEST_CPU,
+    arrange,
+    assert_same_answer,
+    conform,
+    heavy,
+    layouts,
+    skip_on_torch,
+)
 
 
 def check(name, *inputs, layout="contiguous", frozen=(), **options):
@@ -116,3 +124,12 @@ def test_weight_gradients_have_the_same_bits_every_time(device):
         assert all(
             map(torch.equal, first, torch.autograd.grad(out, parameters, grad, retain_graph=True))
         )
+
+
+@pytest.mark.parametrize("outlier", [0, -1])
+def test_an_outlier_at_either_end_does_not_round_the_other_channels(device, outlier):
+    x = torch.randn(16, 768, device=device)
+    x[:, outlier] = 1000
+    others = torch.arange(768, device=device) != outlier % 768
+    exact, rounded = (torch.layer_norm(y, (768,))[:, others] for y in (x.double(), x))
+    assert_same_answer(ff.add_layer_norm(x, None, None, None)[:, others], rounded, exact)

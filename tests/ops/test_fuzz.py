@@ -1,7 +1,6 @@
 """Valid calls with a few arguments spoiled give the right result or a clear error. `make
 test-emulated` and `make test-sanitized` also check every address that they touch."""
 
-import inspect
 from contextlib import suppress
 from functools import partial
 
@@ -87,7 +86,7 @@ def private_calls(backend, device, dtype):
 
     with pytest.MonkeyPatch.context() as patch:
         for attribute, kernel in list(vars(module).items()):
-            if inspect.isbuiltin(kernel) or getattr(kernel, "__name__", "") == "run":
+            if getattr(kernel, "__name__", "") == "run":
                 patch.setattr(module, attribute, partial(recording, kernel))
         layer = ff.nn.TransformerEncoder(
             ff.nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 1

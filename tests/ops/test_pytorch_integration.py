@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import eager
 import fusedformer as ff
+import torchscript
 from calls import CALLS, call, inputs, results
 from fusedformer.backends import cpu
 
@@ -90,7 +91,7 @@ def test_onnx_export(name, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace(name):
-    traced, tensors = torch.jit.trace(call(name, ff), inputs(name)), inputs(name)
+    traced, tensors = torchscript.trace(call(name, ff), inputs(name)), inputs(name)
     torch.testing.assert_close(traced(*tensors), call(name, ff)(*tensors))
 
 

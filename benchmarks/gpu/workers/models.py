@@ -113,7 +113,11 @@ def workloads(training: bool, tiny: bool) -> list[Workload]:
 
 def _class_of(kind: str) -> Any:
     is_generator = kind == DECODING
-    return transformers.AutoModelForCausalLM if is_generator else transformers.AutoModelForSequenceClassification
+    return (
+        transformers.AutoModelForCausalLM
+        if is_generator
+        else transformers.AutoModelForSequenceClassification
+    )
 
 
 def _decode(model: Any, ids: Tensor) -> Tensor:

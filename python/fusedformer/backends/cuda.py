@@ -16,38 +16,26 @@ _this = sys.modules[__name__]
 
 
 def _kernel(name: str) -> Callable[..., Any]:
-    return private_op(f"{name}_cuda")
-
-
-def _kernel_with_scratch(name: str) -> Callable[..., None]:
-    kernel = _kernel(name)
-
-    def run(*args: Any) -> None:
-        try:
-            kernel(*args)
-        except MemoryError:  # C++ cannot raise the type that torch's users catch
-            raise torch.OutOfMemoryError(f"CUDA out of memory in fusedformer's {name}") from None
-
-    return run
+    return private_op(f"{name}_cuda", torch.OutOfMemoryError)
 
 
 softmax_forward = _kernel("softmax_forward")
 softmax_backward = _kernel("softmax_backward")
 add_norm_forward = _kernel("add_norm_forward")
-add_norm_backward = _kernel_with_scratch("add_norm_backward")
+add_norm_backward = _kernel("add_norm_backward")
 rotary = _kernel("rotary")
 activation_forward = _kernel("activation_forward")
-activation_backward = _kernel_with_scratch("activation_backward")
-attention_forward = _kernel_with_scratch("attention_forward")
+activation_backward = _kernel("activation_backward")
+attention_forward = _kernel("attention_forward")
 softmax_direct = _kernel("softmax_direct")
 add_norm_direct = _kernel("add_norm_direct")
 _attention_direct = _kernel("attention_direct")
 _linear_direct = _kernel("linear_direct")
-_attention_backward = _kernel_with_scratch("attention_backward")
+_attention_backward = _kernel("attention_backward")
 _linear = _kernel("linear")
 _qkv = _kernel("qkv")
-_hidden_backward = _kernel_with_scratch("hidden_backward")
-layers = _kernel_with_scratch("layers")
+_hidden_backward = _kernel("hidden_backward")
+layers = _kernel("layers")
 
 products_backward = torch_products.products_backward
 
@@ -121,7 +109,7 @@ def hidden_backward(grad_out: Tensor, *rest: Any) -> None:
 def attention_direct(*args: Any) -> Tensor | None:
     try:
         return _attention_direct(*args)
-    except MemoryError:
+    except torch.OutOfMemoryError:
         return None
 
 

@@ -1,7 +1,7 @@
 import json
 import warnings
 from collections.abc import Callable
-from enum import Enum
+from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,7 +28,7 @@ _WITHOUT_MODEL = "Without MODEL"
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 
 
-class Dtype(str, Enum):
+class Dtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"

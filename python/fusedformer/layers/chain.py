@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.layers.context import Context, Mask, Pool
-from fusedformer.layers.description import FeedForward, Layer, Opaque, has_dropout, leaves_of
+from fusedformer.layers.description import FeedForward, Head, Layer, Opaque, has_dropout, leaves_of
 from fusedformer.layers.executor import execute
 from fusedformer.layers.node import run_as_one_node
 from fusedformer.layers.program import Program, Unsupported
@@ -20,8 +20,8 @@ from fusedformer.ops import tracing
 class Chain:
     """Layers that follow each other, with nothing in between that has to see their outputs."""
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
-        self.layers = layers
+    def __init__(self, layers: Sequence[Layer], head: Head | None = None) -> None:
+        self.layers, self._head = layers, head
 
     @cached_property
     def _leaves(self) -> list[list[Any]]:
@@ -59,7 +59,7 @@ class Chain:
     def _program(self) -> Program | None:
         if all(self._has_only_kernels) and not any(self._has_dropout):
             with suppress(Unsupported):
-                return Program(self.layers)
+                return Program(self.layers, self._head)
         return None
 
     def weights(self) -> list[Tensor] | None:
@@ -90,7 +90,10 @@ class Chain:
                     layer, self._leaves[index], x, context, self._has_dropout[index]
                 )
             x = execute(layer, x, context, STEPS) if out is None else out
-        return x
+        if self._head is None:
+            return x
+        norm, projection = self._head
+        return STEPS.project(x if norm is None else STEPS.add_norm(x, None, 0.0, norm), projection)
 
     def _is_plain(self, x: Tensor, context: Context) -> bool:
         packing = context.packing

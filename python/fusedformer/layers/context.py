@@ -42,7 +42,9 @@ class KVCache(Protocol):
     def extend(self, attention: Attention, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Stores these, and returns all that the attention sees."""
 
-    def reserve(self, attentions: Sequence[CachedAttention], x: Tensor, memory: Tensor | None) -> Reservation | None:
+    def reserve(
+        self, attentions: Sequence[CachedAttention], x: Tensor, memory: Tensor | None
+    ) -> Reservation | None:
         """None if only `extend` can serve."""
 
 

@@ -191,3 +191,10 @@ def has_dropout(layer: Layer) -> bool:
 
 def takes_packed_tokens(part: Any) -> bool:
     return all(leaf.is_tokenwise for leaf in leaves_of(part) if isinstance(leaf, Opaque))
+
+
+class Head(NamedTuple):
+    """`projection(norm(x))`, after the last layer."""
+
+    norm: Norm | None
+    projection: Dense

@@ -18,6 +18,7 @@ from fusedformer.layers.description import (
     Attention,
     Dense,
     FeedForward,
+    Head,
     Layer,
     Norm,
     NormKind,
@@ -31,7 +32,7 @@ from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.int8_linear import without_backward
 from fusedformer.ops.tracing import PLAIN_TENSORS
 
-_SELF_ATTENTION, _CROSS_ATTENTION, _FEED_FORWARD = range(3)
+_SELF_ATTENTION, _CROSS_ATTENTION, _FEED_FORWARD, _HEAD = range(4)
 _ABSENT = -1
 # Ctrl-C takes effect between calls, so one is kept to about a second on two cores.
 _MOST_MULTIPLY_ADDS, _MOST_LAYERS = 1 << 36, 128
@@ -44,7 +45,7 @@ class Unsupported(Exception):
 
 
 class Program:
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[Layer], head: Head | None = None) -> None:
         # Weight i is `self._tables[i][self._names[i]]`, whatever that holds at the time of a call.
         self._tables: list[dict[str, Any]] = []
         self._names: list[str] = []
@@ -57,6 +58,13 @@ class Program:
                 codes.append(code)
                 numbers.append(scalars)
             self._starts.append(len(codes))
+        self._weights_in_layer = sum(x.numel() for x in self.weights()) // len(layers)
+        self._head = head
+        if head is not None:
+            code, scalars = self._encode(Sublayer(head, 0.0, head.norm, None))  # type: ignore[arg-type]
+            codes.append(code)
+            numbers.append(scalars)
+            self._starts[-1] += 1
         self._codes = torch.tensor(codes, dtype=torch.int64, device="cpu")
         self._numbers = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         first: Any = layers[0].sublayers[0].body
@@ -69,7 +77,6 @@ class Program:
         }
         self._reads_memory = any(code[0] == _CROSS_ATTENTION for code in codes)
         self._attentions = [body for body in bodies if isinstance(body, Attention)]
-        self._weights_in_layer = sum(x.numel() for x in self.weights()) // len(layers)
 
     def weights(self) -> list[Tensor]:
         weights = list(map(getitem, self._tables, self._names))
@@ -80,12 +87,13 @@ class Program:
     @cached_property
     def _cached_attentions(self) -> list[CachedAttention] | None:
         """None unless each has a place of its own in a cache."""
-        found: list[Any] = [
-            CachedAttention(x.cache_index, x.reads_memory, _outputs(_keys_of(x)) // x.head_size, x.head_size)  # type: ignore[arg-type]
-            for x in self._attentions
-        ]
-        places = {x[:2] for x in found if type(x.cache_index) is int and x.cache_index >= 0}
-        return found if len(places) == len(found) else None
+        found = []
+        for x in self._attentions:
+            if type(x.cache_index) is not int or x.cache_index < 0:
+                return None
+            heads = _outputs(_separate(x)[1]) // x.head_size
+            found.append(CachedAttention(x.cache_index, x.reads_memory, heads, x.head_size))
+        return found if len({x[:2] for x in found}) == len(found) else None
 
     def _encode(self, sublayer: Sublayer) -> tuple[list[int], list[float]]:
         body: Any = sublayer.body
@@ -93,10 +101,12 @@ class Program:
         products: list[Any]
         if isinstance(body, Attention):
             kind = _CROSS_ATTENTION if body.reads_memory else _SELF_ATTENTION
-            *single, stacked = parts = list[Any](body.projections)
-            products = [*single, *stacked.split(4 - len(parts)), body.output]
+            products = [*_separate(body), body.output]
             detail, scale = body.head_size, body.scale
             norms += body.query_norm, body.key_norm
+        elif isinstance(body, Head):
+            kind, products, detail, scale = _HEAD, [body.projection, None, None, None], 0, 0.0
+            norms += None, None
         else:
             assert isinstance(body, FeedForward)
             kind, products = _FEED_FORWARD, [body.expand, body.up, None, body.contract]
@@ -140,37 +150,23 @@ class Program:
     ) -> Tensor | None:
         """None where this does not apply. There is one of `masks` for each layer, or for all."""
         memory, weights = context.memory, self.weights()
-        if context.cache is not None and not x.numel():
-            return None
         if torch.is_grad_enabled():
             if self._int8_places:
                 run = partial(self.run, x, context, masks, pools)
                 return without_backward(run, x, memory, *weights)
             if any(map(_requires_grad, weights)):
                 return None
-        given = (y for mask in {id(m): m for m in masks}.values() for y in (mask.bias, *(mask.angles or ())))
-        kernels = direct_kernels("linear", x, memory, context.memory_mask.bias, *given)
-        first_product = self._first_projection
-        if kernels is None or not (
-            first_product.is_int8
-            or kernels.suits_layers(x, first_product.read()[0], self._widest_head)
-        ):
-            return None
-        if not x.is_cpu:
-            ops = self._ops | {"rotary"} if masks[0].angles is not None else self._ops
-            if any(direct_kernels(op, x) is None for op in ops):
-                return None
-        if context.is_sequence_first:
-            x, memory = x.transpose(0, 1), None if memory is None else memory.transpose(0, 1)
-        cu_seq, _, longest, _ = context.offsets()
-        room: Reservation | None = Reservation([], [], memory, 1, lambda: None)
-        if context.cache is not None:
-            attentions = self._cached_attentions
-            room = attentions and context.cache.reserve(attentions, x, memory if self._reads_memory else None)  # type: ignore[assignment]
+        kernels = self._kernels_for(x, context, masks)
+        room = None if kernels is None else self._reserve(x, context)
         if room is None:
             return None
-        memory = None if room.memory is None else room.memory.contiguous()
-        inputs = _Inputs(x, _for_sharers(context.memory_mask, x, room.sharers) if self._reads_memory else None)
+        memory = room.memory
+        if context.is_sequence_first:
+            x, memory = x.transpose(0, 1), None if memory is None else memory.transpose(0, 1)
+        memory = None if memory is None else memory.contiguous()
+        cu_seq, _, longest, _ = context.offsets()
+        memory_mask = _for_sharers(context.memory_mask, x, room.sharers)
+        inputs = _Inputs(x, memory_mask if self._reads_memory else None)
         rows = list(map(inputs.encode, masks))
 
         count = len(self._starts) - 1
@@ -180,37 +176,68 @@ class Program:
         for first in range(0, count, step):
             span = self._starts[first], self._starts[min(count, first + step)]
             table = rows[0] if len(rows) == 1 else [*chain(*rows[first : first + step])]
+            is_last, (*tokens, width) = first + step >= count, x.shape
             pooling: Any = _ABSENT, False, None, None, None
-            shape = tuple(x.shape)
-            if pools and first + step >= count:
-                last = context._replace(mask=masks[-1], pools=pools)
-                packing, angles = last.packing, last.query_angles()
-                shape = (
-                    (shape[0], 1, shape[2]) if packing is None else (1, packing.samples, shape[2])
-                )
-                angles = angles and tuple(y.expand(*shape[:2], -1) for y in angles)  # type: ignore[assignment]
-                pooling = (
-                    self._starts[-2],
-                    pools is Pool.LAST,
-                    last.offsets()[0],
-                    *(angles or (None, None)),
-                )
+            if pools and is_last:
+                tokens, pooling = self._pooling(x, context._replace(mask=masks[-1], pools=pools))
+            if self._head is not None and is_last:
+                width = _outputs(self._head.projection)
             program = weights, self._codes, self._numbers, *span
             begin, end = first * each, (first + step) * each
             caches = room.sharers, room.buffers[begin:end], room.spans[2 * begin : 2 * end]
             call = inputs.tensors, table, cu_seq, longest, memory, *caches
+            out = x.new_empty(*tokens, width)
             try:
-                kernels.layers(x.contiguous(), *program, *call, *pooling, out := x.new_empty(shape))
+                kernels.layers(x.contiguous(), *program, *call, *pooling, out)
             except ValueError:
                 return None  # the ops say what is wrong, or can serve it
             x = out
         room.commit()
         return x.transpose(0, 1).contiguous() if context.is_sequence_first else x
 
+    def _kernels_for(self, x: Tensor, context: Context, masks: Sequence[Mask]) -> Any:
+        given = [context.memory, context.memory_mask.bias]
+        for mask in dict(zip(map(id, masks), masks, strict=True)).values():
+            given += mask.bias, *(mask.angles or ())
+        kernels, first = direct_kernels("linear", x, *given), self._first_projection
+        if kernels is None or not (
+            first.is_int8 or kernels.suits_layers(x, first.read()[0], self._widest_head)
+        ):
+            return None
+        if not x.is_cpu:
+            ops = self._ops | {"rotary"} if masks[0].angles is not None else self._ops
+            if any(direct_kernels(op, x) is None for op in ops):
+                return None
+        return kernels
 
-def _keys_of(attention: Attention) -> Any:
+    def _reserve(self, x: Tensor, context: Context) -> Reservation | None:
+        memory = context.memory if self._reads_memory else None
+        if context.cache is None:
+            return Reservation([], [], memory, 1, _nothing)
+        if self._cached_attentions is None or x.numel() == 0:
+            return None
+        return context.cache.reserve(self._cached_attentions, x, memory)
+
+    def _pooling(self, x: Tensor, last: Context) -> tuple[list[int], tuple[Any, ...]]:
+        """The result's samples and tokens, and the loop's arguments."""
+        tokens = [len(x), 1] if last.packing is None else [1, last.packing.samples]
+        angles = [y.expand(*tokens, -1) for y in last.query_angles() or ()]
+        return tokens, (
+            self._starts[-2],
+            last.pools is Pool.LAST,
+            last.offsets()[0],
+            *(angles or (None, None)),
+        )
+
+
+def _nothing() -> None:
+    pass
+
+
+def _separate(attention: Attention) -> list[Dense]:
+    """The projections of its queries, keys and values."""
     *single, stacked = parts = list[Any](attention.projections)
-    return [*single, *stacked.split(4 - len(parts))][1]
+    return [*single, *stacked.split(4 - len(parts))]
 
 
 def _outputs(dense: Dense) -> int:
@@ -220,7 +247,13 @@ def _outputs(dense: Dense) -> int:
 def _for_sharers(mask: Mask, x: Tensor, sharers: int) -> Mask:
     """The samples that share their memory attend to it as one."""
     bias = mask.bias
-    if sharers == 1 or bias is None or bias.dim() != 4 or len(bias) not in (1, len(x)) or bias.shape[2] not in (1, x.shape[1]):
+    if (
+        sharers == 1
+        or bias is None
+        or bias.dim() != 4
+        or len(bias) not in (1, len(x))
+        or bias.shape[2] not in (1, x.shape[1])
+    ):
         return mask
     groups = bias.expand(len(x), -1, x.shape[1], -1).unflatten(0, (-1, sharers))
     return mask._replace(bias=groups.transpose(1, 2).flatten(2, 3))

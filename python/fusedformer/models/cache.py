@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedformer.layers.context import CachedAttention, Reservation
 from fusedformer.layers.description import Attention
+from fusedformer.layers.packing import can_pack
 from fusedformer.layers.provenance import is_library_function
 from fusedformer.models.cache_storage import Lineage, Storage, adopt, release, storage_of
 
@@ -34,7 +35,9 @@ class TransformersCache(NamedTuple):
         self.whole.is_updated[attention.cache_index] = True
         return self.whole.cross_attention_cache.update(key, value, attention.cache_index)
 
-    def reserve(self, attentions: Sequence[CachedAttention], x: Tensor, memory: Tensor | None) -> Reservation | None:
+    def reserve(
+        self, attentions: Sequence[CachedAttention], x: Tensor, memory: Tensor | None
+    ) -> Reservation | None:
         samples, tokens, _ = x.shape
         halves = [self.own] if memory is None else [self.own, self.whole.cross_attention_cache]
         count = max(attention.cache_index for attention in attentions) + 1
@@ -48,13 +51,17 @@ class TransformersCache(NamedTuple):
             sharers, sources = plan
 
         place, lineage = (x.dtype, x.device), Lineage()
-        buffers, spans, growth = [], [], []
+        buffers, growth, spans = [], [], list[int]()
         for index, reads_memory, heads, size in attentions:
             layer, layout = halves[reads_memory].layers[index], (samples, heads, size, *place)
             new, shared = (sources, sharers) if reads_memory else (tokens, 1)
             storage = storage_of(layer)
             if storage is None or storage.layout != layout or storage.sharers != shared:
-                storage = adopt(layer, layout, new, lineage, shared) if _can_adopt(release(layer)) else None
+                storage = (
+                    adopt(layer, layout, new, lineage, shared)
+                    if _can_adopt(release(layer))
+                    else None
+                )
             if storage is None or (layer.is_sliding and vars(layer).get("record_past")):
                 return None
             if storage.stop + new > storage.room:
@@ -63,9 +70,12 @@ class TransformersCache(NamedTuple):
             spans += storage.start, storage.stop + new
             growth.append((layer, storage, new))
         commit = partial(self._commit, growth, crosses if sources else [])
-        return Reservation(buffers, spans, memory[::sharers] if sources else None, sharers, commit)
+        distinct = memory[::sharers] if memory is not None and sources else None
+        return Reservation(buffers, spans, distinct, sharers, commit)
 
-    def _plan_memory(self, indices: list[int], memory: Tensor, samples: int) -> tuple[int, int] | None:
+    def _plan_memory(
+        self, indices: list[int], memory: Tensor, samples: int
+    ) -> tuple[int, int] | None:
         """How many samples share each one's keys, and how many of those are yet to be computed."""
         layers = [self.whole.cross_attention_cache.layers[index] for index in indices]
         is_updated = [self.whole.is_updated.get(index) for index in indices]
@@ -74,7 +84,11 @@ class TransformersCache(NamedTuple):
             return storages[0].sharers if all(storages) and storages[0] else 1, 0
         if any(is_updated) or any(x.is_sliding or x.get_seq_length() for x in layers):
             return None
-        return (_repeats(memory), memory.shape[1]) if len(memory) == samples and memory.numel() else None
+        return (
+            (_repeats(memory), memory.shape[1])
+            if len(memory) == samples and memory.numel()
+            else None
+        )
 
     def _commit(self, growth: list[tuple[Any, Storage, int]], filled: list[int]) -> None:
         for layer, storage, tokens in growth:
@@ -92,7 +106,7 @@ def _is_plain(cache: Any, layers: int) -> bool:
         return False
     while len(cache.layers) < layers and cache.layer_class_to_replicate is not None:
         cache.layers.append(cache.layer_class_to_replicate())
-    classes = {type(cache), *map(type, cache.layers)}
+    classes: set[Any] = {type(cache), *map(type, cache.layers)}
     return len(cache.layers) >= layers and all(is_library_function(cls.update) for cls in classes)
 
 
@@ -107,10 +121,9 @@ def _can_adopt(layer: Any) -> bool:
 
 
 def _repeats(memory: Tensor) -> int:
-    """How many times each sample is given in a row, as it is for beams. A GPU is not asked, because
-    that would synchronise."""
+    """How many times each sample is given in a row, as it is for beams."""
     count = 1
-    while memory.is_cpu and count < len(memory) and torch.equal(memory[count], memory[0]):
+    while can_pack(memory) and count < len(memory) and torch.equal(memory[count], memory[0]):
         count += 1
     if count == 1 or len(memory) % count:
         return 1

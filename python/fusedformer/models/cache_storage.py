@@ -46,7 +46,9 @@ class Storage:
 
     def __init__(self, layout: tuple[Any, ...], room: int, lineage: Lineage, sharers: int) -> None:
         samples, heads, size, dtype, device = self.layout = layout
-        self.buffer = torch.empty(samples // sharers, 2 * heads, room, size, dtype=dtype, device=device)
+        self.buffer = torch.empty(
+            samples // sharers, 2 * heads, room, size, dtype=dtype, device=device
+        )
         self.room, self.start, self.stop = room, 0, 0
         self.lineage = lineage
         self.sharers = sharers  # so many neighbouring samples are the same, and are stored once
@@ -64,7 +66,11 @@ class Storage:
     def reorder(self, indices: Any) -> bool:
         """False if that takes transformers' own code."""
         samples = self.layout[0]
-        if not isinstance(indices, Tensor) or indices.shape != (samples,) or indices.dtype not in (torch.int32, torch.int64):
+        if (
+            not isinstance(indices, Tensor)
+            or indices.shape != (samples,)
+            or indices.dtype not in (torch.int32, torch.int64)
+        ):
             return False
         order = indices.tolist()
         if self.sharers > 1:
@@ -87,12 +93,17 @@ def storage_of(layer: Any) -> Storage | None:
     return layer.__dict__.get(_KEY)
 
 
-def adopt(layer: Any, layout: tuple[Any, ...], tokens: int, lineage: Lineage, sharers: int) -> Storage | None:
+def adopt(
+    layer: Any, layout: tuple[Any, ...], tokens: int, lineage: Lineage, sharers: int
+) -> Storage | None:
     """With room for so many more tokens. None if what the layer holds has another layout."""
     samples, heads, size, dtype, device = layout
     held = [layer.keys, layer.values] if layer.get_seq_length() else []
     if any(
-        sharers > 1 or type(x) is not Tensor or x.requires_grad or (x.dtype, x.device) != (dtype, device)
+        sharers > 1
+        or type(x) is not Tensor
+        or x.requires_grad
+        or (x.dtype, x.device) != (dtype, device)
         or x.shape != (samples, heads, *held[0].shape[2:3], size)
         for x in held
     ):
@@ -107,7 +118,7 @@ def adopt(layer: Any, layout: tuple[Any, ...], tokens: int, lineage: Lineage, sh
     if not held:
         layer.lazy_initialization(storage.buffer, storage.buffer)
     vars(layer).update({"keys": None, "values": None, _KEY: storage})
-    layer.__class__ = _adopted_class(type(layer))
+    layer.__class__ = _adopted_class(layer.__class__)
     return storage
 
 
@@ -131,7 +142,7 @@ def _released_attribute(name: str) -> property:
 
 @cache
 def _adopted_class(own: Any) -> type:
-    class Adopted(own):
+    class Adopted(own):  # type: ignore[misc]
         original = own
         _layer_type = None  # or transformers would register the class
         keys, values = _released_attribute("keys"), _released_attribute("values")

@@ -29,7 +29,6 @@ from fusedformer.models.layer import FusedLayer
 from fusedformer.models.leaves import leaf_mixin
 from fusedformer.models.pipeline import FusedPipeline, discards_padding, is_pipeline
 from fusedformer.models.rotary_stack import FusedRotaryStack
-from fusedformer.models.search import FusedSearcher
 from fusedformer.models.sentence_encoder import FusedSentenceEncoder, library_name
 from fusedformer.models.stack import FusedStack
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
@@ -126,17 +125,7 @@ def _other_mixin(module: nn.Module) -> type[FusedModule] | None:
     if library_name(type(module)) == "SentenceTransformer":
         has_stack = any(isinstance(part, FusedStack) for part in module.modules())
         return FusedSentenceEncoder if has_stack else None
-    if _generates_with_fused_stack(module):
-        return FusedSearcher
     return mixin_for_one(module)
-
-
-def _generates_with_fused_stack(module: nn.Module) -> bool:
-    return (
-        type(module).__module__ in BY_MODULE
-        and hasattr(module, "_get_logits_processor")
-        and any(isinstance(part, FusedStack) for part in module.modules())
-    )
 
 
 def mixin_for_one(module: nn.Module) -> type[FusedAlone] | None:

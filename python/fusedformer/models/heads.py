@@ -11,13 +11,14 @@ from fusedformer.layers.inspection import global_observer, is_observed, is_stock
 from fusedformer.layers.memo import remembered
 from fusedformer.layers.provenance import foreign_code_behind, is_library_function
 from fusedformer.layers.steps import STEPS
+from fusedformer.models.decoding import decode
 from fusedformer.models.families import schema
 from fusedformer.models.families.paths import find, why_unknown
 from fusedformer.models.fused_module import FusedModule
 from fusedformer.models.generation import returns_only_tokens
 from fusedformer.models.leaves import FusedProjection as FusedProjection  # as pickles name it
 from fusedformer.models.needed_tokens import NeededTokens, call_needing
-from fusedformer.models.search import FusedSearcher
+from fusedformer.models.search import with_shortcuts
 from fusedformer.models.stack import FusedStack
 
 
@@ -75,30 +76,42 @@ class FusedPoolingHead(FusedModule):
         )
 
 
-class FusedGenerator(FusedSearcher):
+class FusedGenerator(FusedModule):
     _description: schema.Generator
     generation_config: Any
-    _methods = ("generate", *FusedSearcher._methods)
+    _methods = ("forward", "generate", "_get_logits_processor")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        out = None
+        if not torch.compiler.is_compiling() and not (args and self.replaced_code()):
+            out = decode(self, self._by_name(args, kwargs))
+        return super().forward(*args, **kwargs) if out is None else out
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         run = partial(super().generate, *args, **kwargs)  # type: ignore[misc]
         is_blind = returns_only_tokens(self.generation_config, args, kwargs)
-        needed = NeededTokens.LAST if self._description.decoder is None else NeededTokens.REAL
+        needed = NeededTokens.REAL if self._description.has_encoder else NeededTokens.LAST
         return call_needing(self.unseen_stack() if is_blind else None, needed, run)
 
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
+        return with_shortcuts(super()._get_logits_processor(*args, **kwargs))  # type: ignore[misc]
+
     def unseen_stack(self) -> FusedStack | None:
-        """The stack, if only the search, or a decoder that masks its padding, sees its output."""
+        """The encoder, if only a decoder that masks its padding sees its output. Without one the
+        decoder, if only the search does."""
         paths, call = self._description, {"encoder_hidden_states": True}
         decoder = find(self, paths.decoder)
         if (
             why_unknown(self, paths.between, self.family.module)
             or is_observed(self)
             or not self._searches_with_own_code()
+            or not isinstance(decoder, FusedStack)
         ):
             return None
-        if paths.decoder is not None and (not isinstance(decoder, FusedStack) or decoder.obstacle(call, decoder.bound(call))):
-            return None
-        return unobserved(find(self, paths.stack))
+        if not paths.has_encoder:
+            return unobserved(decoder)
+        is_masked = paths.source is not None and not decoder.obstacle(call, decoder.bound(call))
+        return unobserved(find(self, paths.source)) if is_masked else None
 
     def _searches_with_own_code(self) -> bool:
         # `generate` looks these searches up by name.

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from fusedformer.layers.provenance import is_library_function
-from fusedformer.models.fused_module import FusedModule
 
 _SOURCE = "transformers.generation.logits_process"
 # From a processor and the length so far, the ids that it suppresses, if any.
@@ -28,14 +27,9 @@ _SUPPRESSED: dict[str, Callable[[Any, int], Tensor | None]] = {
 }
 
 
-class FusedSearcher(FusedModule):
-    """A model that generates."""
-
-    _methods: Any = ("_get_logits_processor",)
-
-    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
-        found = super()._get_logits_processor(*args, **kwargs)  # type: ignore[misc]
-        return _quick_list(type(found))(found) if _stock_name(found) else found
+def with_shortcuts(processors: Any) -> Any:
+    """A list of the same processors, which gives the same scores."""
+    return _quick_list(processors.__class__)(processors) if _stock_name(processors) else processors
 
 
 def _stock_name(processor: Any) -> str | None:
@@ -48,7 +42,7 @@ _is_stock = cache(is_library_function)
 
 @cache
 def _quick_list(original: Any) -> Any:
-    class QuickList(original):
+    class QuickList(original):  # type: ignore[misc]
         def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
             for processor in self:
                 # On a GPU the shortcuts would synchronise.
@@ -71,7 +65,9 @@ def _shortcut(processor: Any, input_ids: Tensor, scores: Tensor) -> Tensor | Non
         if ids is None:
             return scores if name == "SuppressTokensAtBeginLogitsProcessor" else scores.clone()
         known = [x for x in ids.flatten().tolist() if 0 <= x < scores.shape[1]]
-        return scores.index_fill(1, torch.tensor(known, dtype=torch.int64, device="cpu"), -torch.inf)
+        return scores.index_fill(
+            1, torch.tensor(known, dtype=torch.int64, device="cpu"), -torch.inf
+        )
     if name == "TopPLogitsWarper" and processor.filter_value == -torch.inf:
         left = (scores.amax(0) != -torch.inf).nonzero()[:, 0]
         if processor.min_tokens_to_keep <= len(left) <= scores.shape[1] // 2:

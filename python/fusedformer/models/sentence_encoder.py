@@ -39,6 +39,12 @@ class FusedSentenceEncoder(FusedModule):
     def _inference(self, *args: Any, **kwargs: Any) -> Any:
         return self._embed(super()._inference, args, kwargs)  # type: ignore[misc]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Since 6.4 the library keeps this behind a property, which a pickle's entry would bypass.
+        if "truncate_dim" in vars(self):
+            self.truncate_dim = vars(self).pop("truncate_dim")
+
     def _embed(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         options = kwargs
         if len(args) > 1:

@@ -42,7 +42,7 @@ class BoundStack(NamedTuple):
     whole: BoundLayer | None = None
 
 
-def _bind(stack: Any, has_memory: bool) -> BoundStack:
+def bind_stack(stack: Any, has_memory: bool) -> BoundStack:
     paths: schema.Stack = stack._description
     layers = paths.layers(stack) if callable(paths.layers) else list(find(stack, paths.layers))
     decodes = any(vars(x).get("is_causal") for layer in layers[:1] for x in layer.modules())
@@ -141,7 +141,7 @@ class FusedStack(FusedModule):
         return self._run(call, stack, self._plan(call, stack))
 
     def bound(self, call: Call) -> BoundStack:
-        return remembered(self, _bind, call.get("encoder_hidden_states") is not None)
+        return remembered(self, bind_stack, call.get("encoder_hidden_states") is not None)
 
     def obstacle(self, call: Call, stack: BoundStack) -> str | None:
         """Why something could see that work is skipped in this call, if it could."""

@@ -21,7 +21,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-
 PLAIN_TENSORS = (torch.Tensor, Parameter)
 TRACED_TENSORS = (FakeTensor, FunctionalTensor)
 

@@ -10,8 +10,10 @@ def normalize(
 ) -> Tensor:
     out = widened(x)
     if centered:
-        # Measuring from the first element makes a constant row exactly zero.
-        out = out - out[..., :1].detach()
+        # Measuring from a value between two of the row's makes a constant row exactly zero. The one
+        # nearest to zero rounds the others least.
+        a, b = out[..., :1].detach(), out[..., -1:].detach()
+        out = out - torch.minimum(torch.maximum(a, b), torch.minimum(a, b).relu())
         out = out - out.mean(-1, keepdim=True)
     out = out * torch.rsqrt(out.square().mean(-1, keepdim=True) + eps)
     if weight is not None:

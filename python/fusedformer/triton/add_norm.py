@@ -220,8 +220,8 @@ def _normalize(
         factor = tl.load(stats + row * 8 + 2)
     else:
         if S.centered:
-            # Measuring from the first element makes a constant row exactly zero.
-            x -= tl.sum(tl.where(col == 0, x, 0.0), 1, keep_dims=True)
+            # The second mean is the first's error, so a constant row becomes exactly zero.
+            x -= _share_of_mean(x, col, S)
             x -= _share_of_mean(x, col, S)
         factor = _inverse_root(_share_of_mean(x * x, col, S) + eps)
     return tl.where((row < rows) & (col < S.width), x * factor, 0.0), factor
@@ -240,13 +240,18 @@ def _wide_statistics(
     eps: Float,
     S: tl.constexpr,
 ) -> None:
-    """One row's first element, mean and factor, and with `grad_out` the two means of backward."""
+    """One row's origin, mean and factor, and with `grad_out` the two means of backward."""
     row = tl.program_id(0).to(tl.int64) + tl.zeros((1, 1), tl.int64)
     lane = tl.arange(0, S.cols)[None, :].to(tl.int64)
     zero = tl.zeros((1, 1), tl.float32)
     origin, mean, variance, grad_mean, grad_along = zero, zero, zero, zero, zero
     if S.centered:
-        origin = _sum(x, residual, dropout, total, row, tl.zeros((1, 1), tl.int64), rows, S)
+        first = tl.zeros((1, 1), tl.int64)
+        a = _sum(x, residual, dropout, total, row, first, rows, S)
+        b = _sum(x, residual, dropout, total, row, first + (S.width - 1), rows, S)
+        origin = tl.minimum(
+            tl.maximum(a, b), tl.maximum(tl.minimum(a, b), 0.0)
+        )  # as the reference's
         for start in range(0, S.width, S.cols):
             values = _sum(x, residual, dropout, total, row, start + lane, rows, S)
             mean += _share_of_mean(values - origin, start + lane, S)

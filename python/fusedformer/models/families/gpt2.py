@@ -1,4 +1,11 @@
-from fusedformer.models.families.schema import Attention, Family, FeedForward, Generator, Layer, Stack
+from fusedformer.models.families.schema import (
+    Attention,
+    Family,
+    FeedForward,
+    Generator,
+    Layer,
+    Stack,
+)
 
 
 def _attention(path: str, norm: str, *projections: str) -> Attention:
@@ -33,6 +40,13 @@ GPT2 = Family(
             norm_first=True,
         ),
         "GPT2Model": Stack("h", ("ln_f",)),
-        "GPT2LMHeadModel": Generator({}, "transformer"),
+        "GPT2LMHeadModel": Generator(
+            decoder="transformer",
+            norm="transformer.ln_f",
+            output_class="CausalLMOutputWithCrossAttentions",
+            embed=lambda stack, ids, positions, _: stack.drop(
+                stack.wte(ids) + stack.wpe(positions)
+            ),
+        ),
     },
 )

@@ -91,6 +91,23 @@ def _classifier_needs(head: Any, call: dict[str, Any]) -> NeededTokens | None:
     return NeededTokens.LAST_REAL if ((read == last_real) & (read > 0)).all() else None
 
 
+def _capped(model: Any, logits: torch.Tensor) -> torch.Tensor:
+    cap = model.config.final_logit_softcapping
+    return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+_GENERATOR = Generator(
+    decoder="model",
+    norm="model.norm",
+    output_class="CausalLMOutputWithPast",
+    embed=lambda stack, ids, *_: stack.embed_tokens(ids),
+    angles=lambda stack, x, positions, _: stack.rotary_emb(x, position_ids=positions),
+)
+_GEMMA_GENERATOR = replace(
+    _GENERATOR, angles=lambda stack, *args: stack.rotary_emb(*args), finish=_capped
+)
+
+
 def _family(
     name: str,
     prefix: str,
@@ -98,6 +115,7 @@ def _family(
     window: Callable[[Any], Window | None] = lambda config: None,
     has_layer_types: bool = False,
     model: str = "",
+    generator: Generator = _GENERATOR,
 ) -> Family:
     stack = RotaryStack(
         configured_layers, ("norm",), window=window, has_layer_types=has_layer_types
@@ -107,7 +125,7 @@ def _family(
         f"{prefix}DecoderLayer": layer(prefix),
         f"{prefix}{model}Model": stack,
         f"{prefix}{model}ForSequenceClassification": classifier,
-        f"{prefix}ForCausalLM": Generator({}, "model"),
+        f"{prefix}ForCausalLM": generator,
     }
     return Family(name, prefix.lower(), classes, {f"{prefix}{model}Model": ""}, PARAMETERS)
 
@@ -140,5 +158,11 @@ MISTRAL = _family("Mistral", "Mistral", _layer, _causal_window)
 QWEN2 = _family("Qwen2", "Qwen2", _layer, _causal_window, has_layer_types=True)
 QWEN3 = _family("Qwen3", "Qwen3", _with_head_norms, _causal_window, has_layer_types=True)
 GEMMA3 = _family(
-    "Gemma 3", "Gemma3", _gemma_layer, _gemma_window, has_layer_types=True, model="Text"
+    "Gemma 3",
+    "Gemma3",
+    _gemma_layer,
+    _gemma_window,
+    has_layer_types=True,
+    model="Text",
+    generator=_GEMMA_GENERATOR,
 )

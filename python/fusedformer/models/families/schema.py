@@ -160,14 +160,25 @@ class PoolingHead:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Generator:
-    """A model whose decoder masks the padding of the stack that encodes its source. Without a
-    `decoder` the stack is one, and `generate` reads only its last position."""
+    """A model that generates: `finish(head(norm(the decoder's layers(embed(ids)))))`."""
 
-    between: Bypassed
-    stack: Path
-    decoder: Path | None = None
+    decoder: Path
+    norm: Path | None
+    head: Path = "lm_head"
+    # The modules that lie between the model and its stacks.
+    between: Bypassed = field(default_factory=dict)
+    has_encoder: bool = False
+    # The encoder, if the decoder masks its padding.
+    source: Path | None = None
+    output_class: str
+    # From the decoder, one id for each sample, their positions, and the number of cached tokens.
+    embed: Callable[[Any, Tensor, Tensor, int], Tensor]
+    # From the decoder, the hidden states, their positions and a type of layer.
+    angles: Callable[[Any, Tensor, Tensor, str], tuple[Tensor, Tensor]] | None = None
+    # From the model and the head's result.
+    finish: Callable[[Any, Tensor], Tensor] = field(default=lambda model, logits: logits)
 
 
 Description = Layer | Stack | TokenHead | PoolingHead | Generator | DisentangledModel

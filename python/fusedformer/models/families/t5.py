@@ -1,5 +1,9 @@
 """T5, with a plain feed-forward or Flan-T5's gated one. One class serves encoder and decoder."""
 
+from typing import Any
+
+from torch import Tensor
+
 from fusedformer.models.families.clamps import clamp_overflow
 from fusedformer.models.families.schema import (
     Attention,
@@ -29,6 +33,10 @@ def _attention(prefix: str, sublayer: str, cls: str, name: str) -> Attention:
 
 _LAST = "layer.2|1"
 _DENSE = f"{_LAST}.DenseReluDense"
+
+
+def _scaled(model: Any, logits: Tensor) -> Tensor:
+    return logits * model.model_dim**-0.5 if model.config.scale_decoder_outputs else logits
 
 
 def _family(name: str, folder: str, prefix: str) -> Family:
@@ -61,7 +69,14 @@ def _family(name: str, folder: str, prefix: str) -> Family:
             ),
             f"{prefix}Stack": Stack("block", ("final_layer_norm", "dropout")),
             f"{prefix}ForConditionalGeneration": Generator(
-                {"decoder": f"{prefix}Stack"}, "encoder", "decoder"
+                decoder="decoder",
+                norm="decoder.final_layer_norm",
+                between={"decoder": f"{prefix}Stack"},
+                has_encoder=True,
+                source="encoder",
+                output_class="Seq2SeqLMOutput",
+                embed=lambda stack, ids, *_: stack.embed_tokens(ids),
+                finish=_scaled if prefix == "T5" else lambda model, logits: logits,
             ),
         },
         bases={f"{prefix}EncoderModel": "encoder"},
