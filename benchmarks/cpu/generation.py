@@ -18,7 +18,7 @@ from benchmarks.common import RESULTS, save
 from benchmarks.cpu import onednn
 from benchmarks.cpu.generation_peers import ctranslate2_search, llama_cpp_seconds
 from fusedformer.cli.timing import race
-from fusedformer.layers.int8_weight import Int8Weight
+from fusedformer.layers.packed_weight import PackedWeight
 
 Row = dict[str, Any]
 
@@ -129,7 +129,7 @@ def _bytes_in_a_step(model: Any) -> int:
         if not isinstance(module, torch.nn.Embedding) and not any(x in f"{name}." for x in _ONCE)
     }
     return sum(
-        (x.rows.packed if isinstance(x, Int8Weight) else x).nbytes
+        (x.packed if isinstance(x, PackedWeight) else x).nbytes
         for x in products.values()
         if x is not None
     )

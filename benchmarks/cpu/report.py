@@ -12,7 +12,7 @@ from benchmarks.common import RESULTS
 
 ROOT = RESULTS.parents[1]
 OURS = "fusedformer"
-PAGES = "README.md", "docs/benchmarks.md", "docs/architectures.md", "docs/int8.md"
+PAGES = "README.md", "docs/benchmarks.md", "docs/architectures.md", "docs/generation.md", "docs/int8.md"
 PRECISIONS = "float32", "bfloat16", "int8"
 SHARES = {"All": 100, "90% or more": 90, "Half or more": 50, "Under half": 0}
 

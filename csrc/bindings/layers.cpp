@@ -8,12 +8,14 @@ using torch::headeronly::ScalarType;
 
 // A row of `codes`. A weight is known by its place in the list, and -1 is none.
 struct Code {
+  enum Storage { kAsInput, kInt8, kHalved };
+
   Index body, norm_first, head_size_or_activation, branch_scale;
   struct Norm {
     Index kind, weight, bias;
   } norms[4];  // the sublayer's own, the branch's, the queries' and the keys'
   struct Product {
-    Index weight, bias, is_transposed, is_int8;
+    Index weight, bias, is_transposed, storage;
     Index start, stop, parts;  // its outputs are shares `start` to `stop` of `parts`
   } products[4];
 };
@@ -57,12 +59,13 @@ class Weights {
     require(code.weight >= 0, "weights", "lack one of a product");
     const Matrix all = matrix(code);
     const bool is_int8 = all.dtype == Dtype::kInt8;
+    const bool is_halved = !kOnGpu && code.storage == Code::kHalved && all.dtype == Dtype::kFloat16;
     require(code.start >= 0 && code.start < code.stop && code.stop <= code.parts &&
                 all.rows % code.parts == 0,
             "codes", "have a share that does not divide its weight");
     const Index share = all.rows / code.parts, first = code.start * share;
     const Index rows = (code.stop - code.start) * share;
-    require((is_int8 || all.dtype == x_.dtype) && (inputs < 0 || all.cols == inputs) && rows > 0 &&
+    require((is_int8 || is_halved || all.dtype == x_.dtype) && (inputs < 0 || all.cols == inputs) && rows > 0 &&
                 (outputs < 0 || rows == outputs),
             "weights", "do not fit each other");
     return {all.row_range(first, rows), vector(code.bias, all.rows).block(0, first, 1, rows),
@@ -71,7 +74,7 @@ class Weights {
 
  private:
   Matrix matrix(const Code::Product& code) const {
-    if (code.is_int8 && code.weight < std::ssize(tensors_))
+    if (code.storage == Code::kInt8 && code.weight < std::ssize(tensors_))
       return Backend::int8_weight(tensors_[code.weight]);
     const Matrix stored = argument(code.weight, 2).matrix();
     return code.is_transposed ? stored.transposed() : stored;

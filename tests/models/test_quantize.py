@@ -16,6 +16,7 @@ from benchmarks.cpu.int8_accuracy import compare, relative_error
 from conformance import assert_same_but_for_a_step, kernel_calls, randomize
 from fusedformer.backends.cpu import extension
 from fusedformer.cli.precisions import weight_bytes
+from fusedformer.layers.half_weight import HalfWeight
 from fusedformer.layers.int8_weight import Int8Weight
 from tiny_models import HEADS, inputs_for, pair, tensors
 from tiny_sentences import TEXTS, sentence_encoder
@@ -70,9 +71,50 @@ def test_the_vocabulary_stays_in_float(head, is_tied):
     model, stock = quantized_pair(head, tie_word_embeddings=is_tied)
     model.tie_weights()
     weight = model.get_output_embeddings().weight
-    assert type(weight) is nn.Parameter
-    assert torch.equal(weight, stock.get_output_embeddings().weight)
+    expected = stock.get_output_embeddings().weight
+    assert type(weight) is (HalfWeight if model.can_generate() else nn.Parameter)
+    assert weight.dtype is model.dtype is torch.float32
+    assert torch.equal(weight, expected.half().float() if model.can_generate() else expected)
     assert (weight is model.get_input_embeddings().weight) == is_tied
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_halved_vocabulary_is_read_where_it_lies(mode, monkeypatch):
+    model, _ = quantized_pair("GPT2LMHeadModel")
+    weight, x, ids = model.lm_head.weight, torch.randn(2, 3, WIDTH), torch.tensor([[4, 9]])
+    values = weight.dequantize()
+    monkeypatch.setattr(HalfWeight, "dequantize", None)
+    with mode():
+        for found in (model.lm_head(x), nn.functional.linear(x, weight), x @ weight.t()):
+            torch.testing.assert_close(found, x @ values.T)
+        assert torch.equal(model.transformer.wte(ids), values[ids])
+        with kernel_calls() as calls:
+            model.generate(ids, max_new_tokens=3, min_new_tokens=3)
+    assert [name for name, _ in calls][-4:] == ["layer"] * 4
+    with pytest.raises(RuntimeError, match="cannot change a weight"):
+        weight.data.zero_()
+
+
+@pytest.mark.parametrize("scale", [1e6, 1e-7])
+def test_a_vocabulary_that_float16_cannot_hold_stays_as_it_is(scale):
+    model = pair("GPT2LMHeadModel")[1]
+    model.lm_head.weight.data *= scale
+    assert type(ff.quantize(model).lm_head.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_generator_can_be_cast_copied_and_compiled(dtype):
+    model, _ = quantized_pair("LlamaForCausalLM")
+    options = {"max_new_tokens": 3, "suppress_tokens": list(range(49))}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    ids = inputs_for(model)["input_ids"][:1]
+    expected = torch.stack(model.generate(ids, **options).logits)
+    with torch.no_grad():
+        compiled = torch.compile(model, backend="eager")(ids).logits
+    assert_same_but_for_a_step(compiled[:, -1], expected[0])
+    other = pickle.loads(pickle.dumps(copy.deepcopy(model))).to(dtype)
+    assert other.lm_head.weight.dtype is dtype
+    assert relative_error(torch.stack(other.generate(ids, **options).logits), expected) < CLOSE
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ int8_linear = _kernel("int8_linear")
 int8_quantize = _kernel("int8_quantize")
 _attention_backward = _kernel("attention_backward")
 _linear = _kernel("linear")
+mixed_linear = _linear  # whose weight has another dtype than x
 _qkv = _kernel("qkv")
 _matmul = _kernel("matmul")
 _products_backward = _kernel("products_backward")

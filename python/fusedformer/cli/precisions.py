@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import fusedformer as ff
 from fusedformer.cli.timing import race
-from fusedformer.layers.int8_weight import Int8Weight
+from fusedformer.layers.packed_weight import PackedWeight
 
 
 def sharing_weights(model: nn.Module) -> nn.Module:
@@ -34,9 +34,7 @@ def in_each_precision(fused: nn.Module, skip_padding: bool | None) -> dict[str, 
 
 
 def weight_bytes(model: nn.Module) -> int:
-    return sum(
-        (x.rows.packed if isinstance(x, Int8Weight) else x).nbytes for x in model.parameters()
-    )
+    return sum((x.packed if isinstance(x, PackedWeight) else x).nbytes for x in model.parameters())
 
 
 @torch.inference_mode()

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as module_globals
 
+from fusedformer.layers.half_weight import HalfWeight
 from fusedformer.layers.int8_weight import Int8Weight
 from fusedformer.layers.provenance import foreign_code
 from fusedformer.ops import tracing
@@ -16,7 +17,7 @@ from fusedformer.ops import tracing
 _IDLE_HOOKS = ("transformers.utils.output_capturing",)
 # FSDP's hooks gather weights. They must run, but do not look at the activations.
 _BLIND_HOOKS = (*_IDLE_HOOKS, "torch.distributed.fsdp")
-_ORDINARY_WEIGHTS = (*tracing.PLAIN_TENSORS, *tracing.TRACED_TENSORS, Int8Weight)
+_ORDINARY_WEIGHTS = (*tracing.PLAIN_TENSORS, *tracing.TRACED_TENSORS, Int8Weight, HalfWeight)
 
 
 def is_hooked(module: nn.Module, harmless: tuple[str, ...] = _IDLE_HOOKS) -> bool:

@@ -26,17 +26,20 @@ from fusedformer.layers.description import (
     Sublayer,
     leaves_of,
 )
+from fusedformer.layers.half_weight import HalfWeight
 from fusedformer.layers.int8_weight import Int8Weight
+from fusedformer.layers.packed_weight import PackedWeight
 from fusedformer.ops.arguments import ACTIVATION_CODES
 from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.int8_linear import without_backward
 from fusedformer.ops.tracing import PLAIN_TENSORS
 
 _SELF_ATTENTION, _CROSS_ATTENTION, _FEED_FORWARD, _HEAD = range(4)
+_AS_INPUT, _INT8, _HALVED = range(3)
 _ABSENT = -1
 # Ctrl-C takes effect between calls, so one is kept to about a second on two cores.
 _MOST_MULTIPLY_ADDS, _MOST_LAYERS = 1 << 36, 128
-_READABLE = (*PLAIN_TENSORS, Int8Weight, type(None))
+_READABLE = (*PLAIN_TENSORS, Int8Weight, HalfWeight, type(None))
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -50,7 +53,7 @@ class Program:
         self._tables: list[dict[str, Any]] = []
         self._names: list[str] = []
         self._places: dict[tuple[int, str], int] = {}
-        self._int8_places: list[int] = []
+        self._packed_places: list[int] = []
         self._starts, codes, numbers = [0], [], []
         for layer in layers:
             for sublayer in layer.sublayers:
@@ -80,8 +83,8 @@ class Program:
 
     def weights(self) -> list[Tensor]:
         weights = list(map(getitem, self._tables, self._names))
-        for place in self._int8_places:
-            weights[place] = weights[place].rows.packed
+        for place in self._packed_places:
+            weights[place] = weights[place].packed
         return weights
 
     @cached_property
@@ -122,9 +125,9 @@ class Program:
                 code += NormKind.RMS if norm.kind is NormKind.T5 else norm.kind, *self._enter(norm)
         for dense in products:
             code += (
-                (_ABSENT, _ABSENT, False, False, 0, 1, 1)
+                (_ABSENT, _ABSENT, False, _AS_INPUT, 0, 1, 1)
                 if dense is None
-                else (*self._enter(dense), dense.is_transposed, dense.is_int8, *dense.share)
+                else (*self._enter(dense), dense.is_transposed, _storage(dense), *dense.share)
             )
         return code, [scale, *(0.0 if norm is None else norm.eps for norm in norms)]
 
@@ -141,8 +144,8 @@ class Program:
             if places[-1] == len(self._tables):
                 self._tables.append(table)
                 self._names.append(name)
-                if isinstance(table[name], Int8Weight):
-                    self._int8_places.append(places[-1])
+                if isinstance(table[name], PackedWeight):
+                    self._packed_places.append(places[-1])
         return places
 
     def run(
@@ -151,7 +154,7 @@ class Program:
         """None where this does not apply. There is one of `masks` for each layer, or for all."""
         memory, weights = context.memory, self.weights()
         if torch.is_grad_enabled():
-            if self._int8_places:
+            if self._packed_places:
                 run = partial(self.run, x, context, masks, pools)
                 return without_backward(run, x, memory, *weights)
             if any(map(_requires_grad, weights)):
@@ -238,6 +241,11 @@ def _separate(attention: Attention) -> list[Dense]:
     """The projections of its queries, keys and values."""
     *single, stacked = parts = list[Any](attention.projections)
     return [*single, *stacked.split(4 - len(parts))]
+
+
+def _storage(dense: Dense) -> int:
+    is_halved = isinstance(dense.module._parameters[dense.names[0]], HalfWeight)
+    return _INT8 if dense.is_int8 else _HALVED if is_halved else _AS_INPUT
 
 
 def _outputs(dense: Dense) -> int:

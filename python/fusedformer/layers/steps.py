@@ -20,6 +20,7 @@ from fusedformer.layers.description import (
     Scale,
 )
 from fusedformer.layers.disentangled import queries_and_bias
+from fusedformer.layers.half_weight import HalfWeight
 from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm, drop
 from fusedformer.ops.attention import attend_in_any_layout
 from fusedformer.ops.feed_forward import feed_forward
@@ -41,7 +42,10 @@ class Steps:
             return activation.module(self.project(x, leaf))
         if leaf.is_int8:
             return int8_linear(x, *leaf.read_int8(), activation)
-        return linear(x, *leaf.read(), activation)
+        weight, bias = leaf.read()
+        if isinstance(weight, HalfWeight):
+            return _activate(weight.project(x, bias), activation)
+        return linear(x, weight, bias, activation)
 
     def project_all(self, x: Tensor, leaves: Sequence[Any]) -> Sequence[Tensor]:
         if len(leaves) == 3 and all(map(_is_float, leaves)):

@@ -5,6 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedformer.layers.half_weight import HalfWeight
 from fusedformer.layers.int8_weight import Int8Weight
 from fusedformer.layers.norms import as_norm
 from fusedformer.layers.provenance import source_module
@@ -58,6 +59,8 @@ class FusedProjection(FusedLeaf):
             return None
         if isinstance(weight, Int8Weight):
             return int8_linear(x, weight.rows, own["bias"]) if type(x) is Tensor else None
+        if isinstance(weight, HalfWeight):
+            return weight.project(x, own["bias"]) if type(x) is Tensor else None
         if self.original is nn.Linear:
             return functions.linear(x, weight, own["bias"])
         return (

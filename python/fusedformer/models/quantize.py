@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedformer.layers.description import Dense
+from fusedformer.layers.half_weight import HalfWeight, halved
 from fusedformer.layers.inference_only import MayBeQuantized, first_int8_weight, guard
 from fusedformer.layers.int8_weight import Int8Weight, parameter_from
 from fusedformer.layers.memo import forget
@@ -55,7 +56,8 @@ def quantize[Model](model: Model, *, skip_padding: bool | None = None) -> Model:
     ):
         fuse(model, skip_padding=skip_padding)
         root.eval()
-        replacements = _quantized(root, _groups(root))
+        replacements: dict[int, Any] = _quantized(root, _groups(root))
+        replacements |= _halved(root) if replacements else {}
         for module in root.modules():
             forget(module)
             own: dict[str, Any] = module._parameters
@@ -158,6 +160,25 @@ def _vocabulary_sizes(root: nn.Module) -> set[Any]:
     tables = {x.num_embeddings for x in root.modules() if isinstance(x, nn.Embedding)}
     configs = (vars(x).get("config") for x in root.modules())
     return tables | {getattr(config, "vocab_size", None) for config in configs}
+
+
+def _halved(root: nn.Module) -> dict[int, HalfWeight]:
+    """By the id of each float32 weight that projects to a vocabulary in `generate`."""
+    generators: list[Any] = [x for x in root.modules() if hasattr(type(x), "can_generate")]
+    heads = (x.get_output_embeddings() for x in generators if x.can_generate())
+    weights = {
+        id(x): x
+        for head in heads
+        if isinstance(head, nn.Linear)
+        for x in map(_weight, _products_of(head))
+    }
+    for module in root.modules():
+        # With `max_norm`, an embedding writes to its weight.
+        if not isinstance(module, nn.Linear | nn.Embedding) or getattr(module, "max_norm", None):
+            for held in module._parameters.values():
+                weights.pop(id(held), None)
+    found = {key: halved(x) for key, x in weights.items() if x.dtype is torch.float32}
+    return {key: x for key, x in found.items() if x is not None}
 
 
 def _quantized(root: nn.Module, groups: list[_Group]) -> dict[int, Int8Weight]:
