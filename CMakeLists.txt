@@ -20,7 +20,7 @@ add_library(cpu_kernels STATIC csrc/cpu/instruction_set.cpp csrc/cpu/memory.cpp
   csrc/cpu/processor.cpp)
 function(add_instruction_set name)
   set(sources activation add_norm attention_backward attention_forward attention_scores block
-              entry_points feed_forward int8_linear layers linear rotary softmax tile)
+              cross_entropy entry_points feed_forward int8_linear layers linear rotary softmax tile)
   list(TRANSFORM sources REPLACE ".+" "csrc/cpu/\\0.cpp")
   add_library(${name} OBJECT ${sources})
   target_compile_definitions(${name} PRIVATE FF_ISA=${name})

@@ -19,7 +19,8 @@ SANITIZED := build/sanitized
 WITH_SANITIZERS = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)"
 
-.PHONY: demo test test-host test-emulated test-sanitized test-oldest lint format bench
+.PHONY: demo test test-host test-emulated test-exhaustive test-sanitized test-oldest \
+	lint format bench
 
 demo: $(VENV)/.models $(VENV)/.built
 	$(VENV)/bin/python examples/demo.py
@@ -28,6 +29,10 @@ test: test-host $(if $(shell command -v nvcc),test-emulated)
 
 test-host: $(VENV)/.test $(VENV)/.built
 	$(PYTEST) $(PYTEST_ARGS)
+
+# Triton's kernels, compiled for the other cards. Run it after changing them or their tiles.
+test-exhaustive: $(VENV)/.test $(VENV)/.built
+	$(PYTEST) -m exhaustive $(PYTEST_ARGS)
 
 # The CUDA kernels on the host, under the sanitizers.
 test-emulated: $(VENV)/.test $(VENV)/.built
@@ -65,7 +70,7 @@ format: $(VENV)/.lint
 
 bench: $(VENV)/.peers $(VENV)/.built
 	$(VENV)/bin/python -m fusedformer bench --no-models --json benchmarks/results/ops.json
-	for suite in inference training layers attention_memory tools families models sweep scaling \
+	for suite in inference training fine_tuning layers attention_memory tools families models sweep scaling \
 		architectures int8 int8_accuracy generation; do \
 		$(VENV)/bin/python -m benchmarks.cpu.$$suite || exit; done
 	$(VENV)/bin/python -m benchmarks.cpu.families --dtype bfloat16

@@ -14,7 +14,7 @@ set(TORCH_LIBRARY ${TORCH_ROOT}/lib/libtorch_cpu${CMAKE_SHARED_LIBRARY_SUFFIX})
 
 # Only LibTorch's stable ABI, as of 2.10, so one build serves every later torch, CPU or CUDA.
 function(add_bindings name)
-  set(sources add_norm arguments attention direct layers linear rotary softmax ${ARGN})
+  set(sources add_norm arguments attention cross_entropy direct layers linear rotary softmax ${ARGN})
   list(TRANSFORM sources REPLACE ".+" "${ROOT}/csrc/bindings/\\0.cpp")
   add_library(${name} OBJECT ${sources})
   target_compile_definitions(${name} PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
@@ -22,7 +22,7 @@ function(add_bindings name)
 endfunction()
 
 set(CUDA_BINDINGS cuda_backend)
-set(CUDA_ROW_KERNELS activation add_norm column_sums launch rotary softmax)
+set(CUDA_ROW_KERNELS activation add_norm column_sums cross_entropy launch rotary softmax)
 set(CUDA_TENSOR_CORE_KERNELS attention_forward attention_keys attention_queries layers linear
   linear_few_rows)
 set(CUDA_HOPPER_KERNELS descriptors hidden_backward linear)

@@ -1,5 +1,6 @@
 import os
 from contextlib import ExitStack
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import hypothesis
@@ -12,10 +13,14 @@ if HAS_TRITON and not HAS_GPU:
 
 import emulated_gpu  # noqa: E402
 import fusedformer as ff  # noqa: E402
+import torchscript  # noqa: E402
 from fusedformer import backends  # noqa: E402
 from fusedformer.backends import cuda_library  # noqa: E402
 from fusedformer.backends.cpu import extension  # noqa: E402
 from fusedformer.ops.op import Op  # noqa: E402
+
+if version("transformers").startswith("5.17."):
+    torch.jit.script = torchscript.script  # which its DeBERTa calls, and torch 2.16 has dropped
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 hypothesis.settings.register_profile(

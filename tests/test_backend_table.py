@@ -91,8 +91,9 @@ def test_without_the_cuda_library_small_calls_are_torchs(card):
 def test_an_old_card_runs_what_it_can(card):
     card((7, 5))
     assert backends.describe(GPU, torch.float16, is_small=True) == (
-        "the cuda backend for add_layer_norm, add_rms_norm, feed_forward, linear, qkv, rotary, "
-        "softmax, and the torch backend for attention, varlen_attention"
+        "the cuda backend for add_layer_norm, add_rms_norm, feed_forward, linear, "
+        "linear_cross_entropy, qkv, rotary, softmax, "
+        "and the torch backend for attention, varlen_attention"
     )
     card((6, 1), has_cuda=False)
     assert backends.describe(GPU, torch.float32) == "the torch backend"

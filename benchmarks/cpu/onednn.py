@@ -27,9 +27,15 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        rows = grad.flatten(0, -2)
-        grad_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
-        return _product(grad, weight.t()), _product(rows.t(), x.flatten(0, -2).t()), grad_bias
+        rows, (for_x, for_weight, for_bias) = grad.flatten(0, -2), ctx.needs_input_grad
+        return (
+            _product(grad, weight.t()) if for_x else None,
+            _product(rows.t(), x.flatten(0, -2).t()) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+linear = _Product.apply
 
 
 class _Linear(nn.Module):

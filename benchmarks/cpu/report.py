@@ -12,7 +12,14 @@ from benchmarks.common import RESULTS
 
 ROOT = RESULTS.parents[1]
 OURS = "fusedformer"
-PAGES = "README.md", "docs/benchmarks.md", "docs/architectures.md", "docs/generation.md", "docs/int8.md"
+PAGES = (
+    "README.md",
+    "docs/benchmarks.md",
+    "docs/architectures.md",
+    "docs/generation.md",
+    "docs/int8.md",
+    "docs/training.md",
+)
 PRECISIONS = "float32", "bfloat16", "int8"
 SHARES = {"All": 100, "90% or more": 90, "Half or more": 50, "Under half": 0}
 
@@ -27,6 +34,7 @@ def main() -> None:
         "settings": settings_table(results["inference"]),
         "inference": inference_table(results["inference"]),
         "training": training_table(results["training"]),
+        "fine_tuning": fine_tuning_table(results["fine_tuning"]),
         "sentences": sentences_table(results["tools"]),
         "generation": generation_table(results["generation"]),
         "families_float32": families_table(results["families-float32"]),
@@ -255,6 +263,24 @@ def generation_table(rows: list[dict[str, Any]]) -> str:
             for row in rows
         ),
         text_columns=3,
+    )
+
+
+def fine_tuning_table(rows: list[dict[str, Any]]) -> str:
+    return table(
+        ["work", "run as", "ms", "our speed-up", "peak MB"],
+        (
+            [
+                row["workload"] if name == OURS else "",
+                name,
+                ms,
+                "" if name == OURS else f"{ms / row['ms'][OURS]:.2f}×",
+                row["peak_mb"][name],
+            ]
+            for row in rows
+            for name, ms in row["ms"].items()
+        ),
+        text_columns=2,
     )
 
 

@@ -35,6 +35,7 @@ class Backend {
   void run(const AttentionBackward& args) { cpu::kernels().attention_backward(args); }
   void run(const AddNormForward& args) { cpu::kernels().add_norm_forward(args); }
   void run(const AddNormBackward& args) { cpu::kernels().add_norm_backward(args); }
+  void run(const CrossEntropy& args) { cpu::kernels().cross_entropy(args); }
   void run(const Rotary& args) { cpu::kernels().rotary(args); }
   void run(const Linear& args) { cpu::kernels().linear(args); }
   void run(const ActivationForward& args) { cpu::kernels().activation_forward(args); }

@@ -10,10 +10,10 @@ void multiply(const Matrix& a, const Matrix& b, const Matrix& out, bool accumula
   cpu::kernels().linear({a, &projection, 1});
 }
 
-void matmul(Tensor a, Tensor b, Tensor out) {
+void matmul(Tensor a, Tensor b, Tensor out, bool accumulate) {
   const Matrix left = FF_INPUT(a).matrix(), right = FF_INPUT(b).matrix();
   require(right.rows == left.cols, "b", "does not match the width of a");
-  multiply(left, right, FF_OUTPUT(out).matrix(left.rows, right.cols), false);
+  multiply(left, right, FF_OUTPUT(out).matrix(left.rows, right.cols), accumulate);
 }
 
 // Contiguous, of the dtype of `like`; or for a matrix `by_columns`, its transpose is.
@@ -88,7 +88,7 @@ void feed_forward(Tensor x, Tensor w1, OptionalTensor b1, Tensor w2, OptionalTen
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
-  m.def(FF_OP(matmul) "(Tensor a, Tensor b, Tensor(a!) out) -> ()");
+  m.def(FF_OP(matmul) "(Tensor a, Tensor b, Tensor(a!) out, bool accumulate=False) -> ()");
   m.def(FF_OP(
       products_backward) "(Tensor x, Tensor[] grads, Tensor[] weights, int needs) -> Tensor[]");
   m.def(FF_OP(feed_forward) "(Tensor x, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, Tensor? up, Tensor? seed, Tensor(a!) out, Tensor(b!)? pre_activation, Tensor(c!)? gate, int activation, float dropout_p) -> ()");

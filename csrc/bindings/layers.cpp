@@ -65,8 +65,8 @@ class Weights {
             "codes", "have a share that does not divide its weight");
     const Index share = all.rows / code.parts, first = code.start * share;
     const Index rows = (code.stop - code.start) * share;
-    require((is_int8 || is_halved || all.dtype == x_.dtype) && (inputs < 0 || all.cols == inputs) && rows > 0 &&
-                (outputs < 0 || rows == outputs),
+    require((is_int8 || is_halved || all.dtype == x_.dtype) && (inputs < 0 || all.cols == inputs) &&
+                rows > 0 && (outputs < 0 || rows == outputs),
             "weights", "do not fit each other");
     return {all.row_range(first, rows), vector(code.bias, all.rows).block(0, first, 1, rows),
             is_int8 ? first : 0};

@@ -18,7 +18,7 @@ struct Dropout {
   FF_INLINE explicit operator bool() const { return seed != nullptr; }
 };
 
-// Cumulative sequence lengths.
+// Cumulative sequence lengths, or any other vector of integers.
 struct Offsets {
   const void* data = nullptr;
   Index stride = 1;
@@ -51,6 +51,17 @@ struct SoftmaxBackward {
   MatrixGrid grad_scores, grad_mask;  // each optional, and of the scores' shape
   float scale;
   Dropout dropout;
+};
+
+// Each row's loss, and `factors` times its gradient, which is optional and may be `logits`. A row
+// whose target is ignored gets zeros and is not read. One whose target is no class gets NaN.
+struct CrossEntropy {
+  Matrix logits;
+  Offsets targets;
+  Matrix class_weights, factors;  // optional
+  Matrix losses, grad;
+  Index ignore_index;
+  float smoothing;
 };
 
 // A query sees the keys for which lowest <= key - query <= highest.

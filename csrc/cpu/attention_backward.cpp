@@ -114,10 +114,8 @@ class BackwardWorker {
     const float largest = load<float>(stats.at(query, 0)), sum = load<float>(stats.at(query, 1));
     const Index cols = keys.size();
     float *weights = tile_.scores[r], *grad = grad_scores_[r];
-    const bool holds_all_weight =
-        exponentiate(weights, cols, largest) >= sum || head.key.rows <= kKeyTile;
-    const float factor = normalizer(sum);
-    for (Index c = 0; c < cols; c += kLanes) store(weights + c, load(weights + c) * factor);
+    const float sum_here = exponentiate(weights, cols, largest), factor = normalizer(sum);
+    const bool holds_all_weight = sum_here >= sum || head.key.rows <= kKeyTile;
 
     Vec keep[kKeyTile / kLanes];
     const bool drops = !!forward_.dropout;
@@ -130,15 +128,18 @@ class BackwardWorker {
         return drops ? rounded(load(grad + c) * keep[c / kLanes]) : load(grad + c);
       };
       // Summing P dP itself avoids the rounding in O, and gives a lone key exactly no gradient.
-      const float delta =
-          holds_all_weight
-              ? sum_row(cols, [&](Index c) { return load(weights + c) * grad_probability(c); })
-              : delta_[0][query];
+      // Dividing last keeps out the rounding of `factor`, which every key would share.
+      const auto term = [&](Index c) { return load(weights + c) * grad_probability(c); };
+      const float delta = !holds_all_weight ? delta_[0][query]
+                          : sum_here == 0   ? 0
+                                            : sum_row(cols, term) / sum_here;
       for (Index c = 0; c < cols; c += kLanes)
-        store(grad + c, load(weights + c) * (grad_probability(c) - delta));
+        store(grad + c, load(weights + c) * factor * (grad_probability(c) - delta));
     }
-    for (Index c = 0; drops && c < cols; c += kLanes)
-      store(weights + c, load(weights + c) * keep[c / kLanes]);
+    for (Index c = 0; c < cols; c += kLanes) {
+      const Vec probability = load(weights + c) * factor;
+      store(weights + c, drops ? probability * keep[c / kLanes] : probability);
+    }
   }
 
   // Adds the tile's dS to a float32 gradient whose rows may overlap.

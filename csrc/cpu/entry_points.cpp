@@ -12,6 +12,7 @@ extern const Kernels kKernels{
     attention_backward,
     add_norm_forward,
     add_norm_backward,
+    cross_entropy,
     rotary,
     linear,
     feed_forward,

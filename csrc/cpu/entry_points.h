@@ -11,6 +11,7 @@ void attention_forward(const Attention& args);
 void attention_backward(const AttentionBackward& args);
 void add_norm_forward(const AddNormForward& args);
 void add_norm_backward(const AddNormBackward& args);
+void cross_entropy(const CrossEntropy& args);
 void rotary(const Rotary& args);
 void linear(const Linear& args);
 void feed_forward(const FeedForward& args);

@@ -28,6 +28,7 @@ struct Kernels {
   void (*attention_backward)(const AttentionBackward&);
   void (*add_norm_forward)(const AddNormForward&);
   void (*add_norm_backward)(const AddNormBackward&);
+  void (*cross_entropy)(const CrossEntropy&);
   void (*rotary)(const Rotary&);
   void (*linear)(const Linear&);
   void (*feed_forward)(const FeedForward&);

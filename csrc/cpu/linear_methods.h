@@ -169,7 +169,7 @@ class WeightsInPanels {
   static FF_INLINE Index sums_per_slab(Index rows) { return rows * kSlab; }
 
   explicit WeightsInPanels(Blocking most)
-      : x_(most.rows, most.depth), panels_(most.depth * kSlab) {}
+      : x_(most.rows, most.depth), panels_(most.depth * kTileCols) {}
 
   void prepare(const Matrix& x) {
     rows_ = x.rows;
@@ -177,12 +177,16 @@ class WeightsInPanels {
   }
 
   void multiply(const Matrix& weights, const Matrix& next, float* sums, bool accumulate) const {
-    const Block panel{panels_.data(), kSlab};
-    read_block(weights.transposed(), panel);
     Prefetcher prefetcher(next.col_stride == 1 ? next : next.transposed(),
                           prefetch_steps(rows_, weights.cols, weights.rows));
-    multiply_tiles(x_.matrix(rows_, weights.cols), panel, weights.rows, {sums, kSlab}, accumulate,
-                   &prefetcher);
+    // A panel is one tile wide, so that it takes every set of L1 and not a part of them.
+    const Block panel{panels_.data(), kTileCols};
+    for (Index first = 0; first < weights.rows; first += kTileCols) {
+      const Index width = min(kTileCols, weights.rows - first);
+      read_block(weights.row_range(first, width).transposed(), panel);
+      multiply_tiles(x_.matrix(rows_, weights.cols), panel, width, {sums + first, kSlab},
+                     accumulate, &prefetcher);
+    }
   }
 
   template <class Body>

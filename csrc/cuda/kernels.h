@@ -39,6 +39,7 @@ void run(const SoftmaxForward& args, Context& context);
 void run(const SoftmaxBackward& args, Context& context);
 void run(const AddNormForward& args, Context& context);
 void run(const AddNormBackward& args, Context& context);
+void run(const CrossEntropy& args, Context& context);
 void run(const Rotary& args, Context& context);
 void run(const ActivationForward& args, Context& context);
 void run(const ActivationBackward& args, Context& context);

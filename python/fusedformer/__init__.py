@@ -10,6 +10,7 @@ from fusedformer.models.fuse import fuse, unfuse
 from fusedformer.models.quantize import quantize
 from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm
 from fusedformer.ops.attention import attention
+from fusedformer.ops.cross_entropy import linear_cross_entropy
 from fusedformer.ops.feed_forward import feed_forward
 from fusedformer.ops.linear import linear
 from fusedformer.ops.softmax import softmax
@@ -26,6 +27,7 @@ __all__ = [
     "hopper_products",
     "instruction_set",
     "linear",
+    "linear_cross_entropy",
     "nn",
     "quantize",
     "softmax",
@@ -40,6 +42,7 @@ for _op in (
     attention,
     feed_forward,
     linear,
+    linear_cross_entropy,
     softmax,
     varlen_attention,
 ):

@@ -62,7 +62,7 @@ def test_the_intended_instructions(instructions):
         elif "8few_rowsI" in name:
             assert uses(found, r"LDG\.E\.128"), name
             assert uses(found, r"HMMA\.16816\.F32"), name
-        elif "rotaryILi8E" in name:
+        elif re.search("(rotary|cross_entropy)ILi8E", name):
             assert uses(found, r"LDG\.E\.128"), name
             assert uses(found, r"STG\.E\.128"), name
         elif re.search(r"(softmax|norm|activation)_\w+wardILi8E", name):

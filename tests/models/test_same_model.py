@@ -202,7 +202,7 @@ def test_adapters_run_and_train(adapt, fuse_first):
     fused, stock = pair(HEAD)
     fused = adapt(fused) if fuse_first else ff.fuse(adapt(ff.unfuse(fused)))
     conform_modules(fused, adapt(stock), logits)
-    assert "fused around calls to" in ff.explain(fused)
+    assert ("fused around calls to" in ff.explain(fused)) == (adapt is add_weight_norm)
     if adapt is add_lora:
         assert_fused_and_equal(fused, stock)
 

@@ -89,5 +89,5 @@ def test_a_forced_backend_raises_rather_than_fall_back(name):
     ],
 )
 def test_private_ops_refuse_what_would_touch_other_memory(function):
-    with pytest.raises(ValueError, match=r"^(out|activation|b|seed|x) "):
+    with pytest.raises(RuntimeError, match=r"^refused: (out|activation|b|seed|x) "):
         function(torch.ops.fusedformer)

@@ -114,7 +114,8 @@ def test_inference_mode(name, no_reference):
     tensors = inputs(name, requires_grad=True)
     with torch.inference_mode():
         out = call(name, ff)(tensors[0].clone(), *tensors[1:])
-    assert torch.equal(out, call(name, ff)(*tensors))
+    with torch.no_grad():
+        assert torch.equal(out, call(name, ff)(*tensors))
 
 
 def test_meta_tensors(name):
@@ -172,6 +173,7 @@ def test_the_profiler_names_the_kernels(name):
     with torch.profiler.profile() as profile:
         call(name, ff)(*inputs(name))
     kernel = name.replace("varlen_", "").replace("layer_", "").replace("rms_", "")
+    kernel = kernel.removeprefix("low_rank_").removeprefix("linear_")
     assert any(event.name.startswith(f"fusedformer::{kernel}") for event in profile.events())
 
 
@@ -185,8 +187,11 @@ def test_frozen_weights_cost_no_products(name, monkeypatch):
     monkeypatch.setattr(cpu, "products_backward", counting)
     monkeypatch.setattr(cpu, "_multiply", lambda a, *x: (shapes.append(a.shape), multiply(a, *x)))
     first, *rest = inputs(name)
-    call(name, ff)(first.requires_grad_(), *rest).sum().backward()
-    assert len(shapes) == {"linear": 1, "qkv": 3, "feed_forward": 3}.get(name, 0)
+    out = call(name, ff)(first.requires_grad_(), *rest)
+    monkeypatch.setattr(cpu, "add_product", lambda a, *_: shapes.append(a.shape))
+    out.sum().backward()
+    one, three = ("linear", "linear_cross_entropy"), ("qkv", "feed_forward", "low_rank_linear")
+    assert len(shapes) == (1 if name in one else 3 if name in three else 0)
 
 
 def test_double_backward_on_torchs_operators(name):

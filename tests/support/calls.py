@@ -1,7 +1,10 @@
 """One typical call of each op, for tests that apply to them all."""
 
+import math
+
 import torch
 
+from fusedformer.ops.low_rank import low_rank_linear
 from fusedformer.ops.qkv import qkv
 from fusedformer.ops.rotary import rotary
 
@@ -20,6 +23,17 @@ def _qkv(ops, x, *parameters):
 def _rotary(ops, x, weight, p):
     angles = torch.arange(40, device=x.device).view(1, 5, 8).float()
     return (rotary if hasattr(ops, "fuse") else ops.rotary)(x, angles.cos(), angles.sin(), weight)
+
+
+def _low_rank(ops, x, weight, bias, down, up, gate, p):
+    function = low_rank_linear if hasattr(ops, "fuse") else ops.low_rank_linear
+    return function(x, weight, bias, down, up, 0.5, p, "silu", gate)
+
+
+def _loss(ops, x, weight, bias, p):
+    target = torch.arange(math.prod(x.shape[:-1]), device=x.device).view(x.shape[:-1]) % 7
+    options = {"reduction": "none", "ignore_index": 2, "label_smoothing": 0.125}
+    return ops.linear_cross_entropy(x, weight, target, linear_bias=bias, **options)
 
 
 # name -> (function of the ops' namespace, the tensors and dropout_p; shapes for n samples)
@@ -53,8 +67,13 @@ CALLS = {
         ),
         lambda n: [(n, 5, 12), (20, 12), (20,), (12, 20), (12,), (20, 12)],
     ),
+    "low_rank_linear": (
+        _low_rank,
+        lambda n: [(n, 5, 12), (9, 12), (9,), (2, 12), (9, 2), (n, 5, 12)],
+    ),
+    "linear_cross_entropy": (_loss, lambda n: [(n, 5, 12), (9, 12), (9,)]),
 }
-WITH_DROPOUT = [name for name in CALLS if name not in ("linear", "qkv", "rotary")]
+WITH_DROPOUT = [x for x in CALLS if x not in ("linear", "linear_cross_entropy", "qkv", "rotary")]
 
 
 def call(name, ops, dropout_p=0.0):

@@ -163,3 +163,14 @@ def linear(x, weight, bias=None, activation=None):
 def feed_forward(x, w1, b1, w2, b2, activation="gelu", *, up=None, dropout_p=0.0):
     hidden = linear(x, w1, b1, activation)
     return F.linear(dropout(hidden if up is None else hidden * F.linear(x, up), dropout_p), w2, b2)
+
+
+def low_rank_linear(x, weight, bias, down, up, scaling, dropout_p=0.0, activation=None, gate=None):
+    x = ACTIVATIONS[activation](x) if gate is None else ACTIVATIONS[activation](x) * gate
+    return F.linear(x, weight, bias) + F.linear(F.linear(dropout(x, dropout_p), down), up) * scaling
+
+
+def linear_cross_entropy(x, linear_weight, target, linear_bias=None, **options):
+    logits = F.linear(x, linear_weight, linear_bias).flatten(0, -2)
+    loss = F.cross_entropy(logits, target.flatten(), **options)
+    return loss.view(target.shape) if loss.dim() else loss

@@ -23,6 +23,7 @@ from fusedformer import backends
 from fusedformer.ops.qkv import qkv
 from fusedformer.ops.rotary import rotary
 from fusedformer.triton import tiles
+from fusedformer.triton.cross_entropy import cross_entropy
 
 HALF = torch.bfloat16
 
@@ -91,6 +92,10 @@ def main_configurations():
     attention(window_size=(64, 64))
     angles = tensor(1, 128, 64, grad=False)
     train(rotary(tensor(2, 128, 768), angles, angles, tensor(64)))
+    target, weight = torch.empty(9, dtype=torch.int64), tensor(50304, grad=False)
+    with torch.no_grad():
+        grad = tensor(9, 50304)
+        cross_entropy(grad, target, weight, None, tensor(9, dtype=torch.float32), grad, -100, 0.1)
     packed()
     products()
     rowwise()

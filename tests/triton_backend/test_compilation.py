@@ -14,7 +14,15 @@ pytestmark = pytest.mark.compiles
 
 # Bytes for one block, from the CUDA programming guide's table of compute capabilities.
 SHARED_MEMORY = {"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "sm_100": 227 << 10}
-every_architecture = pytest.mark.parametrize("architecture", SHARED_MEMORY)
+
+
+def architectures(*in_every_run):
+    """One takes four minutes of a core."""
+    cases = [
+        pytest.param(name, marks=() if name in in_every_run else pytest.mark.exhaustive)
+        for name in SHARED_MEMORY
+    ]
+    return pytest.mark.parametrize("architecture", cases)
 
 
 @cache
@@ -42,18 +50,18 @@ def assert_runnable(kernels, architecture):
         assert not kernel["float64"], kernel
 
 
-@every_architecture
+@architectures("sm_90")
 def test_the_main_configurations_use_the_hardware_and_do_not_spill(architecture):
     kernels = compiled(architecture, "main_configurations")
     assert_runnable(kernels, architecture)
-    assert len({kernel["name"] for kernel in kernels}) == 14
+    assert len({kernel["name"] for kernel in kernels}) == 15
     for kernel in kernels:
         assert kernel["tensor_cores"] == multiplies(kernel), kernel
         assert kernel["wide_loads"], kernel
         assert kernel["stack"] == 0, kernel
 
 
-@every_architecture
+@architectures("sm_89")
 def test_every_entry_of_the_table_fits(architecture):
     kernels = compiled(architecture, "whole_table")
     assert_runnable(kernels, architecture)
@@ -65,14 +73,14 @@ def test_every_entry_of_the_table_fits(architecture):
         assert kernel["tensor_cores"] == (kernel["dtype"] == "bf16"), kernel
 
 
-@pytest.mark.parametrize("architecture", ["sm_89", "sm_90"])
+@architectures("sm_90")
 def test_unusual_sizes_and_dtypes_compile(architecture):
     kernels = compiled(architecture, "unusual")
     assert_runnable(kernels, architecture)
     assert "add_norm._wide_statistics" in {kernel["name"] for kernel in kernels}
 
 
-@every_architecture
+@architectures("sm_90")
 def test_tf32_when_torch_allows_it(architecture):
     kernels = compiled(architecture, "tf32")
     assert_runnable(kernels, architecture)

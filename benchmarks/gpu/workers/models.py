@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ from fusedformer.cli.batches import sample_lengths, token_batch
 Batch = dict[str, Tensor]
 
 BERT, MODERNBERT, LLAMA, DECODING = "BERT", "ModernBERT", "Llama", "Llama decoding"
+MASKED, CAUSAL, LORA = "masked LM", "Llama's loss", "LoRA"
 _CONFIGS = {
     BERT: transformers.BertConfig,
     MODERNBERT: transformers.ModernBertConfig,
@@ -43,7 +45,13 @@ _CONFIGS = {
         use_cache=False,
     ),
 }
-_CONFIGS[DECODING] = _CONFIGS[LLAMA]
+_CONFIGS |= dict.fromkeys([DECODING, CAUSAL], _CONFIGS[LLAMA])
+_CONFIGS |= dict.fromkeys([MASKED, LORA], _CONFIGS[BERT])
+_CLASSES = {
+    DECODING: transformers.AutoModelForCausalLM,
+    CAUSAL: transformers.AutoModelForCausalLM,
+    MASKED: transformers.AutoModelForMaskedLM,
+}
 _STEPS = 16  # of decoding, after the rest of a workload's tokens as a prompt
 _TINY = {
     "hidden_size": 32,
@@ -94,17 +102,21 @@ def workloads(training: bool, tiny: bool) -> list[Workload]:
     def of(model: str, *loads: Workload) -> list[Workload]:
         return [Workload(f"{model}, {x.name}", "other", x.lengths, model) for x in loads]
 
+    def fine_tuning(short: Workload, long: Workload) -> list[Workload]:
+        lora = of(LORA, short) if find_spec("peft") else []
+        return [*of(MASKED, short), *of(CAUSAL, long), *lora]
+
     if tiny:
         load = ragged(2, "sentences") if training else dense(1, 5)
-        decoding = [] if training else of(DECODING, dense(1, _STEPS + 2))
-        return [load, *of(MODERNBERT, load), *of(LLAMA, load), *decoding]
+        extra = fine_tuning(load, load) if training else of(DECODING, dense(1, _STEPS + 2))
+        return [load, *of(MODERNBERT, load), *of(LLAMA, load), *extra]
     others = [
         *of(MODERNBERT, ragged(256, "pairs"), dense(2, 4096)),
         *of(LLAMA, ragged(64, "passages"), dense(8, 1024)),
     ]
     both = [ragged(256, "pairs"), ragged(64, "passages"), dense(32, 128)]
     if training:
-        return [*both, dense(32, 512), *others]
+        return [*both, dense(32, 512), *others, *fine_tuning(dense(16, 512), dense(8, 512))]
     others += of(MODERNBERT, dense(1, 16)) + of(LLAMA, dense(1, 16))
     others += of(DECODING, dense(1, 128), dense(16, 512))
     sizes = (64, 512), (8, 128), (4, 64), (1, 128)
@@ -112,12 +124,21 @@ def workloads(training: bool, tiny: bool) -> list[Workload]:
 
 
 def _class_of(kind: str) -> Any:
-    is_generator = kind == DECODING
-    return (
-        transformers.AutoModelForCausalLM
-        if is_generator
-        else transformers.AutoModelForSequenceClassification
-    )
+    return _CLASSES.get(kind, transformers.AutoModelForSequenceClassification)
+
+
+def _labels(batch: Batch, every: int) -> Tensor:
+    ids = batch["input_ids"]
+    is_chosen = torch.arange(ids.shape[1], device=ids.device) % every == 0
+    return ids.masked_fill(~is_chosen | (batch["attention_mask"] == 0), -100)
+
+
+def _with_lora(model: Any) -> Any:
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=False).eval()
 
 
 def _decode(model: Any, ids: Tensor) -> Tensor:
@@ -164,10 +185,13 @@ class Models:
     def _measure(self, load: Workload, name: str) -> Record:
         gc.collect()  # the last case's models and graphs
         batch = {key: x.to(self.worker.device) for key, x in token_batch(load.lengths).items()}
+        if load.model in (MASKED, CAUSAL):
+            batch["labels"] = _labels(batch, every=7 if load.model == MASKED else 1)
         model = self._contender(load.model, name)
         step = partial(self._step, model, batch)
         with ff.hopper_products(self._has_hopper_products and name != contenders.WITHOUT_HOPPER):
             if name in contenders.OURS:  # still in evaluation mode, where no dropout differs
+                model.training = "labels" in batch  # which is all that `skip_logits` looks at
                 found = warm_up(step, self.worker.device)
                 self.worker.note(share_of_tolerance=self._compare(load.model, found, batch))
                 del found
@@ -180,7 +204,9 @@ class Models:
             kind, attention="eager" if name == contenders.HUGGING_FACE_EAGER else "sdpa"
         )
         if name in contenders.OURS:
-            return ff.fuse(model, cuda_graphs=name == contenders.GRAPHS)
+            return ff.fuse(
+                model, skip_logits=kind in (MASKED, CAUSAL), cuda_graphs=name == contenders.GRAPHS
+            )
         if name in contenders.COMPILED:
             return compile_afresh(model, contenders.COMPILED[name], self.worker.rehearse)
         if name == contenders.NESTED:
@@ -191,7 +217,7 @@ class Models:
         model = _class_of(kind).from_pretrained(
             self._checkpoint(kind), dtype=dtype, attn_implementation=attention
         )
-        return model.to(self.worker.device)
+        return (_with_lora(model) if kind == LORA else model).to(self.worker.device)
 
     @cache  # noqa: B019 (there is one instance)
     def _checkpoint(self, kind: str) -> Path:
@@ -203,33 +229,36 @@ class Models:
         return folder
 
     def _step(self, model: Any, batch: Batch) -> list[Tensor]:
-        """The logits, and in training each parameter's gradient."""
+        """The logits or the loss, and in training each parameter's gradient."""
         torch.compiler.cudagraph_mark_step_begin()
         with torch.set_grad_enabled(self.training):
-            if getattr(model, "lm_head", None) is not None:
-                return [_decode(model, batch["input_ids"])]
-            logits = model(**batch)[0]
             if not self.training:
-                return [logits]
-            return [logits.detach(), *torch.autograd.grad(logits.sum(), list(model.parameters()))]
+                decodes = getattr(model, "lm_head", None) is not None
+                return [_decode(model, batch["input_ids"]) if decodes else model(**batch)[0]]
+            out = model(**batch)[0]
+            weights = [x for x in model.parameters() if x.requires_grad]
+            return [out.detach(), *torch.autograd.grad(out.sum(), weights)]
 
     def _compare(self, kind: str, found: list[Tensor], batch: Batch) -> float:
         unfused = self._load(kind)
         # A key's bias has no gradient but rounding.
-        names = ["logits", *(name for name, _ in unfused.named_parameters() if self.training)]
+        names = [
+            "logits",
+            *(name for name, x in unfused.named_parameters() if self.training and x.requires_grad),
+        ]
         compared = [index for index, name in enumerate(names) if not name.endswith("key.bias")]
         answers = found, self._step(unfused, batch), self._exact_step(kind, batch)
         return require_same(*([answer[index] for index in compared] for answer in answers))
 
     def _exact_step(self, kind: str, batch: Batch) -> list[Tensor]:
-        """In pieces, because several workers share the card's memory."""
+        """In pieces, because several workers share the card's memory. A loss takes one piece."""
         model, logits, gradients = self._load(kind, torch.float32), [], None
         for start in range(0, len(batch["input_ids"]), _SAMPLES_AT_ONCE_IN_FLOAT32):
             piece = {key: x[start:][:_SAMPLES_AT_ONCE_IN_FLOAT32] for key, x in batch.items()}
             out, *grads = self._step(model, piece)
             logits.append(out)
             gradients = grads if gradients is None else list(map(torch.add, gradients, grads))
-        return [torch.cat(logits), *(gradients or ())]
+        return [torch.cat(logits) if logits[0].dim() else logits[0], *(gradients or ())]
 
 
 if __name__ == "__main__":

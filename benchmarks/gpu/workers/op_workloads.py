@@ -82,6 +82,17 @@ class Problems:
             lambda x, weight: rotary(x, angles, angles, weight), eager, inputs, 2 * inputs[0].nbytes
         )
 
+    def linear_cross_entropy(self, rows: int, width: int, classes: int) -> Problem:
+        inputs = [self.random(rows, width), self.random(classes, width, scale=width**-0.5)]
+        target = torch.randint(classes, (rows,), device=self.device)
+        return Problem(
+            partial(ff.linear_cross_entropy, target=target),
+            lambda x, weight: F.cross_entropy(F.linear(x, weight), target),
+            inputs,
+            sum(x.nbytes for x in inputs),
+            2 * rows * width * classes,
+        )
+
     def attention(
         self, samples: int, heads: int, length: int, width: int, variant: str = ""
     ) -> Problem:
@@ -207,6 +218,11 @@ _SIZES = {
     "softmax": [*_ROWS, _Size((2048, 32768), passes=_INFERENCE)],
     "add_rms_norm": _ROWS,
     "rotary": [_ROWS[0], _ROWS[1], _ROWS[3]],
+    "linear_cross_entropy": [
+        _Size((8192, 768, 50304), passes=_TRAINING),
+        _Size((64, 768, 30522), passes=_TRAINING),
+        _Size((2048, 768, 30522), dtype=FLOAT32, passes=_TRAINING),
+    ],
 }
 _TINY_SIZES = {
     "attention": [
@@ -221,6 +237,7 @@ _TINY_SIZES = {
     "softmax": [_Size((4, 32), passes=_INFERENCE)],
     "add_rms_norm": [_Size((4, 32), passes=_INFERENCE)],
     "rotary": [_Size((4, 32), passes=_INFERENCE)],
+    "linear_cross_entropy": [_Size((4, 16, 24), passes=_TRAINING)],
 }
 
 

@@ -4,13 +4,13 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedformer.backends import torch_products
+from fusedformer.backends import tiled_loss, torch_products
 from fusedformer.backends.private_ops import private_op
 
 try:
@@ -45,6 +45,8 @@ softmax_forward = _kernel("softmax_forward")
 softmax_backward = _kernel("softmax_backward")
 add_norm_forward = _kernel("add_norm_forward")
 add_norm_backward = _kernel("add_norm_backward")
+cross_entropy = _kernel("cross_entropy")
+linear_cross_entropy = partial(tiled_loss.linear_cross_entropy, sys.modules[__name__])
 rotary = _kernel("rotary")
 activation_forward = _kernel("activation_forward")
 activation_backward = _kernel("activation_backward")
@@ -64,6 +66,8 @@ _matmul = _kernel("matmul")
 _products_backward = _kernel("products_backward")
 _feed_forward = _kernel("feed_forward")
 
+# A product with so many outputs for each input is taken for a projection onto a vocabulary.
+_LEAST_VOCABULARY = 10
 _HAS_BFLOAT16_PRODUCTS, _HAS_AMX = extension.has_avx512_bf16(), extension.has_amx()
 _HAS_MKL_ON_AVX2 = torch.backends.mkl.is_available() and not extension.instruction_sets().get(
     "avx512", True
@@ -97,7 +101,30 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
     (torch_products.matmul if torch_multiplies_faster(a, b.t()) else _matmul)(a, b, out)
 
 
+def add_product(a: Tensor, b: Tensor, total: Tensor, starts: bool = False) -> None:
+    if torch_multiplies_faster(a, b.t()):
+        torch_products.add_product(a, b, total, starts)
+    else:
+        _matmul(a, b, total, not starts)
+
+
 def products_backward(
+    x: Tensor, grads: Sequence[Tensor], weights: Sequence[Tensor], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    if len(weights[0]) < _LEAST_VOCABULARY * x.shape[-1] or len(weights) > 1 or not x.numel():
+        return _gradients(x, grads, weights, needs)
+    rows, grad = x.reshape(-1, x.shape[-1]), grads[0].reshape(-1, len(weights[0]))
+    # A loss gives a token without a label a gradient of zeros.
+    if 8 * (grad[:, 0] == 0).sum() < len(grad):
+        return _gradients(x, grads, weights, needs)
+    used = ((grad.amax(1) != 0) | (grad.amin(1) != 0)).nonzero()[:, 0]
+    part, *others = _gradients(rows[used], [grad[used]], weights, needs)
+    if part is None:
+        return [None, *others]
+    return [rows.new_zeros(rows.shape).index_copy_(0, used, part).view(x.shape), *others]
+
+
+def _gradients(
     x: Tensor, grads: Sequence[Tensor], weights: Sequence[Tensor], needs: Sequence[bool]
 ) -> list[Tensor | None]:
     # Each of these products has one operand that lies the other way.

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedformer import backends
-from fusedformer.backends import WIDEST_HEAD, cuda_library, torch_products
+from fusedformer.backends import WIDEST_HEAD, cuda_library, tiled_loss, torch_products
 from fusedformer.backends.private_ops import private_op
 
 cuda_library.load()
@@ -23,6 +24,7 @@ softmax_forward = _kernel("softmax_forward")
 softmax_backward = _kernel("softmax_backward")
 add_norm_forward = _kernel("add_norm_forward")
 add_norm_backward = _kernel("add_norm_backward")
+cross_entropy = _kernel("cross_entropy")
 rotary = _kernel("rotary")
 activation_forward = _kernel("activation_forward")
 activation_backward = _kernel("activation_backward")
@@ -37,7 +39,9 @@ _qkv = _kernel("qkv")
 _hidden_backward = _kernel("hidden_backward")
 layers = _kernel("layers")
 
+add_product = torch_products.add_product
 products_backward = torch_products.products_backward
+linear_cross_entropy = partial(tiled_loss.linear_cross_entropy, _this)
 
 # Multiply-adds that take an H100 about as long as two more calls of cuBLAS take its host.
 _LAUNCH_BOUND = 1 << 32

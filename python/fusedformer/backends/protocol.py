@@ -49,6 +49,15 @@ class Kernels(Elementwise, Protocol):
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor, weight: Optional, /, *rest: Any) -> None:
         """`rest`: out, eps, is_transposed."""
 
+    def cross_entropy(self, logits: Tensor, target: Tensor, /, *rest: Any) -> None:
+        """`rest`: weight, factors, losses, grad, ignore_index, smoothing."""
+
+    def linear_cross_entropy(self, /, *args: Any) -> None:
+        """`tiled_loss.linear_cross_entropy`, on these kernels."""
+
+    def add_product(self, a: Tensor, b: Tensor, total: Tensor, starts: bool = False, /) -> None:
+        """`total += a @ b`, where `total` has their dtype or float32. `starts` takes it as 0."""
+
     def attention_forward(self, /, *args: Any) -> None:
         """query, key, value, bias, cu_seq_q, cu_seq_k, seed, out, stats, and then the options:
         max_q, max_k, scale, is_causal, dropout_p, and the window's left and right."""

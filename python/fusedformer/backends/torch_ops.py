@@ -9,6 +9,7 @@ from torch import Tensor
 from fusedformer.reference import attention as reference_attention
 from fusedformer.reference.gradients import differentiate
 from fusedformer.reference.linear import linear
+from fusedformer.reference.low_rank import activated
 from fusedformer.reference.rotary import rotate
 from fusedformer.reference.varlen_attention import padded, positions, score_bias
 from fusedformer.reference.window import packed_shift, with_window
@@ -197,3 +198,24 @@ class _SecondOrder(torch.autograd.Function):
             [grad],
         )
         return None, *grads, None, None
+
+
+def low_rank_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, *rest: Any
+) -> Tensor:
+    gate, activation, scaling, dropout_p = rest
+    x = activated(x, gate, activation)
+    return F.linear(x, weight, bias) + F.linear(F.linear(dropout(x, dropout_p), down) * scaling, up)
+
+
+def linear_cross_entropy(x: Tensor, linear_weight: Any, linear_bias: Any, *rest: Any) -> Tensor:
+    target, weight, is_summed, ignore_index, smoothing = rest
+    logits = x if linear_weight is None else F.linear(x, linear_weight, linear_bias)
+    return F.cross_entropy(
+        logits.float(),
+        target,
+        None if weight is None else weight.float(),
+        ignore_index=ignore_index,
+        reduction="sum" if is_summed else "none",
+        label_smoothing=smoothing,
+    )

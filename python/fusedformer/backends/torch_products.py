@@ -15,6 +15,13 @@ def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
     torch.mm(a, b, out=out)
 
 
+def add_product(a: Tensor, b: Tensor, total: Tensor, starts: bool = False) -> None:
+    if total.dtype is a.dtype:
+        total.addmm_(a, b, beta=0 if starts else 1)
+    else:
+        (total.copy_ if starts else total.add_)(a.mm(b))
+
+
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     count = x.shape[:-1].numel()
     rows, result = x.reshape(count, x.shape[-1]), out.view(count, out.shape[-1])

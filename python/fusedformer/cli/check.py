@@ -52,6 +52,13 @@ def _both_feed_forwards(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tenso
     return plain + ff.feed_forward(x, w1, b1, w2, b2, "gelu_tanh", dropout_p=0.1)
 
 
+def _loss(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    target = torch.arange(len(x), device=x.device) * 7 % len(weight)
+    return ff.linear_cross_entropy(
+        x, weight, target, linear_bias=bias, ignore_index=7, label_smoothing=0.1
+    )
+
+
 # name -> (function, shapes of its inputs). The sizes cross a tile's edge, and fill no last tile.
 CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "softmax": (
@@ -78,6 +85,7 @@ CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         _both_feed_forwards,
         [(140, 96), (272, 96), (272,), (96, 272), (96,)],
     ),
+    "linear_cross_entropy": (_loss, [(19, 32), (331, 32), (331,)]),
 }
 
 
@@ -106,7 +114,7 @@ def check() -> None:
             rows[item.label, item.dtype][item.op] = f"{share:.2f}" if share <= 1 else _FAIL
         else:
             others.append(f"{item.label}: {'passed' if share <= 1 else _FAIL}")
-    names = [name.replace("_", "\n", 1) for name in CASES]
+    names = [name.replace("_", "\n") for name in CASES]
     caption = "error / tolerance: 1 or less passes"
     table = Table("backend", "dtype", *names, box=None, pad_edge=False, caption=caption)
     for (label, dtype), cells in rows.items():

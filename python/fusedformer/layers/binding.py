@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from fusedformer.layers.activations import activation_name
-from fusedformer.layers.description import Dense, Dropout, Norm, Opaque, Projection, Scale
-from fusedformer.layers.inspection import has_own_tensors, is_observed, is_plain, is_stock
+from fusedformer.layers.description import Adapted, Dense, Dropout, Norm, Opaque, Projection, Scale
+from fusedformer.layers.inspection import LORA, has_own_tensors, is_observed, is_plain, is_stock
 from fusedformer.layers.int8_weight import Int8Weight
 from fusedformer.layers.norms import as_norm
 
@@ -17,7 +17,32 @@ def projection(module: Any) -> Projection:
     is_transposed = is_stock(module, "transformers.pytorch_utils", ("Conv1D",))
     if (is_transposed or is_plain(module, nn.Linear)) and not has_own_tensors(module):
         return dense(module, is_transposed=is_transposed)
-    return opaque(module)
+    return (_lora(module) if is_stock(module, LORA, ("Linear",)) else None) or opaque(module)
+
+
+def _lora(module: Any) -> Dense | Adapted | None:
+    """None where PEFT has to be called."""
+    base, is_merged = projection(module.base_layer), bool(module.merged_adapters)
+    # Calling a disabled layer unmerges it.
+    if not isinstance(base, Dense) or base.is_int8 or (module.disable_adapters and is_merged):
+        return None
+    active = [name for name in module.active_adapters if name in module.lora_A]
+    if module.disable_adapters or is_merged or not active:
+        return base
+    name = active[0]
+    down, up = projection(module.lora_A[name]), projection(module.lora_B[name])
+    scaling, dropped = module.scaling[name], dropout(module.lora_dropout[name])
+    if (
+        len(active) == 1
+        and name not in module.lora_variant
+        and isinstance(down, Dense)
+        and isinstance(up, Dense)
+        and down.module.bias is up.module.bias is None
+        and isinstance(scaling, (int, float))
+        and not isinstance(dropped, Opaque)
+    ):
+        return Adapted(module, base, down, up, scaling, dropped)
+    return None
 
 
 def dense(module: nn.Module, **fields: Any) -> Dense:
@@ -61,7 +86,7 @@ def opaque(module: Any) -> Opaque:
 def is_tokenwise(module: Any) -> bool:
     """Whether `module` is known to treat every token alike."""
     cls = type(module)
-    if cls.__module__ == "peft.tuners.lora.layer":
+    if cls.__module__ == LORA:
         return _is_tokenwise_lora(module)
     if is_stock(module, "peft.utils.other", ("ModulesToSaveWrapper",)):
         return all(map(is_tokenwise, (module.original_module, *module.modules_to_save.values())))

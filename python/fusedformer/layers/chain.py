@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from fusedformer.layers.context import Context, Mask, Pool
-from fusedformer.layers.description import FeedForward, Head, Layer, Opaque, has_dropout, leaves_of
+from fusedformer.layers.description import (
+    Adapted,
+    FeedForward,
+    Head,
+    Layer,
+    Opaque,
+    has_dropout,
+    leaves_of,
+)
 from fusedformer.layers.executor import execute
 from fusedformer.layers.node import run_as_one_node
 from fusedformer.layers.program import Program, Unsupported
@@ -30,7 +38,7 @@ class Chain:
     @cached_property
     def _has_only_kernels(self) -> list[bool]:
         return [
-            not any(isinstance(x, Opaque) for x in leaves)
+            not any(isinstance(x, (Adapted, Opaque)) for x in leaves)
             and getattr(layer.sublayers[0].body, "disentangled", None) is None
             for layer, leaves in zip(self.layers, self._leaves, strict=True)
         ]

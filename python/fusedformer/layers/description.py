@@ -61,6 +61,17 @@ class Dense(NamedTuple):
         return [self._replace(share=(*cuts[i : i + 2], parts * count)) for i in range(count)]  # type: ignore[arg-type]
 
 
+class Adapted(NamedTuple):
+    """A LoRA layer with one active adapter: `base(x) + scaling * up(down(dropout(x)))`"""
+
+    module: nn.Module
+    base: Dense
+    down: Dense
+    up: Dense
+    scaling: float
+    dropout: float
+
+
 class NormKind(IntEnum):
     """The first three are numbered as in csrc/common/arguments.h."""
 
@@ -105,9 +116,9 @@ def _read(module: nn.Module, weight: str, bias: str | None) -> tuple[Any, Any]:
     return getattr(module, weight), None if bias is None else getattr(module, bias)
 
 
-Projection = Dense | Opaque
+Projection = Dense | Adapted | Opaque
 Dropout = float | Opaque
-Leaf = Dense | Norm | Scale | Opaque
+Leaf = Dense | Adapted | Norm | Scale | Opaque
 
 
 class Disentangled(NamedTuple):
@@ -178,7 +189,7 @@ class Layer(NamedTuple):
 
 def leaves_of(part: Any) -> Iterator[Leaf]:
     """Every module that a layer, or a part of one, replaces by a kernel or calls."""
-    if isinstance(part, (Dense, Norm, Scale, Opaque)):
+    if isinstance(part, (Dense, Adapted, Norm, Scale, Opaque)):
         yield part
     elif isinstance(part, tuple):
         for field in part:

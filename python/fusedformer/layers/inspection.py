@@ -17,6 +17,7 @@ from fusedformer.ops import tracing
 _IDLE_HOOKS = ("transformers.utils.output_capturing",)
 # FSDP's hooks gather weights. They must run, but do not look at the activations.
 _BLIND_HOOKS = (*_IDLE_HOOKS, "torch.distributed.fsdp")
+LORA = "peft.tuners.lora.layer"
 _ORDINARY_WEIGHTS = (*tracing.PLAIN_TENSORS, *tracing.TRACED_TENSORS, Int8Weight, HalfWeight)
 
 

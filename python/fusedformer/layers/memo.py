@@ -5,6 +5,7 @@ module's children but not the module, and no weight.
 """
 
 from collections.abc import Callable, Hashable
+from copy import copy
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.compiler import is_compiling
 
 from fusedformer.backends.cpu import extension
 from fusedformer.layers.hub_kernels import functions_of
+from fusedformer.layers.inspection import LORA
 from fusedformer.layers.provenance import reviewed_attributes
 
 _KEY = "_fusedformer_memo"
@@ -22,6 +24,8 @@ _TABLES = (
     "_backward_hooks",
     "_backward_pre_hooks",
 )
+# PEFT changes these in place.
+_LORA_CONTAINERS = ("_active_adapter", "lora_variant", "merged_adapters", "scaling")
 
 
 def remembered[Value](module: nn.Module, find: Callable[..., Value], *args: Hashable) -> Value:
@@ -58,6 +62,9 @@ class _Memo:
             *(state[name] for state in states for name in _TABLES),
         ]
         self._values = _values(self._tables)
+        adapted = [vars(x) for x in modules if type(x).__module__ == LORA]
+        self._containers = [x[name] for x in adapted for name in _LORA_CONTAINERS if name in x]
+        self._contents = list(map(copy, self._containers))
         self._root_values = _values(states[:1])
         self._weight_tables = [state["_parameters"] for state in states]
         self._weight_types = _values(self._weight_tables, type)
@@ -68,6 +75,7 @@ class _Memo:
             extension.holds_values([root.__dict__], self._root_values, False)
             and extension.holds_values(self._tables, self._values, False)
             and extension.holds_values(self._weight_tables, self._weight_types, True)
+            and self._containers == self._contents
             and [type(root), *map(type, self._children)] == self._classes
             and list(map(getattr, self._owners, self._names)) == self._code
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedformer.layers.context import Angles, Context, separate
 from fusedformer.layers.description import (
+    Adapted,
     Attention,
     Dense,
     Dropout,
@@ -23,9 +24,11 @@ from fusedformer.layers.disentangled import queries_and_bias
 from fusedformer.layers.half_weight import HalfWeight
 from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm, drop
 from fusedformer.ops.attention import attend_in_any_layout
+from fusedformer.ops.autocast import autocasts
 from fusedformer.ops.feed_forward import feed_forward
 from fusedformer.ops.int8_linear import int8_linear
 from fusedformer.ops.linear import linear
+from fusedformer.ops.low_rank import low_rank_linear
 from fusedformer.ops.qkv import qkv
 from fusedformer.ops.rotary import rotary
 from fusedformer.ops.varlen_attention import varlen_attention
@@ -40,6 +43,8 @@ class Steps:
             return _activate(leaf.module(x), activation)
         if isinstance(activation, Opaque):
             return activation.module(self.project(x, leaf))
+        if isinstance(leaf, Adapted):
+            return _activate(_adapt(x, leaf), activation)
         if leaf.is_int8:
             return int8_linear(x, *leaf.read_int8(), activation)
         weight, bias = leaf.read()
@@ -132,7 +137,7 @@ class Steps:
     def feed_forward(self, x: Tensor, body: FeedForward) -> Tensor:
         expand, activation, dropout, contract, up = body[:5]
         parts: Any = body
-        has_only_kernels = not any(isinstance(part, Opaque) for part in body[:5])
+        has_only_kernels = not any(isinstance(part, (Adapted, Opaque)) for part in body[:5])
         if has_only_kernels and not (parts.expand.is_int8 or parts.contract.is_int8):
             (w1, b1), (w2, b2) = parts.expand.read(), parts.contract.read()
             w_up, b_up = (None, None) if up is None else parts.up.read()
@@ -140,9 +145,14 @@ class Steps:
                 return feed_forward(
                     x, w1, b1, w2, b2, parts.activation, up=w_up, dropout_p=parts.dropout
                 )
-        if body.is_stacked:
-            hidden, gate = self.project(x, expand).chunk(2, -1)
-            hidden = _activate(hidden, activation) * gate
+        if isinstance(contract, Adapted) and not (isinstance(activation, Opaque) or dropout):
+            hidden, gate = self._expand(x, body)
+            if not body.casts_hidden or hidden.dtype is not torch.float16:
+                return _adapt(hidden, contract, activation, gate)
+            hidden = _gated(hidden, activation, gate)
+        elif body.is_stacked:
+            hidden, gate = self._expand(x, body)
+            hidden = _gated(hidden, activation, gate)
         elif has_only_kernels and up is not None and parts.expand.is_int8:
             rows, bias = parts.expand.read_int8()
             hidden = int8_linear(x, rows, bias, parts.activation, self.project(x, up))
@@ -154,6 +164,13 @@ class Steps:
         if isinstance(weight, Tensor) and weight.is_floating_point():
             hidden = hidden.to(weight.dtype)
         return self.project(hidden, contract)
+
+    def _expand(self, x: Tensor, body: FeedForward) -> Sequence[Any]:
+        """The activation's input, and the gate if there is one."""
+        hidden = self.project(x, body.expand)
+        if body.is_stacked:
+            return hidden.chunk(2, -1)
+        return hidden, None if body.up is None else self.project(x, body.up)
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, dropout: Dropout, norm: Norm | Opaque
@@ -209,6 +226,24 @@ def _is_float(leaf: Projection) -> bool:
 
 def _activate(x: Tensor, activation: str | Opaque | None) -> Tensor:
     return (activation.module if isinstance(activation, Opaque) else ACTIVATIONS[activation])(x)
+
+
+def _gated(x: Tensor, activation: str | Opaque | None, gate: Tensor | None) -> Tensor:
+    return _activate(x, activation) if gate is None else _activate(x, activation) * gate
+
+
+def _adapt(x: Tensor, leaf: Adapted, activation: str | None = None, gate: Any = None) -> Tensor:
+    """`leaf(activation(x) * gate)`"""
+    (weight, bias), down, up = leaf.base.read(), leaf.down.read()[0], leaf.up.read()[0]
+    if down.dtype is weight.dtype or autocasts(down):
+        return low_rank_linear(
+            x, weight, bias, down, up, leaf.scaling, leaf.dropout, activation, gate
+        )
+    # PEFT keeps a half-precision model's adapters in float32.
+    x = _gated(x, activation, gate)
+    out = linear(x, weight, bias)
+    low = linear(STEPS.add(x.to(down.dtype), None, leaf.dropout), down) * leaf.scaling
+    return (out + linear(low, up)).to(out.dtype)
 
 
 STEPS = Steps()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fusedformer.layers.description import Dense, Layer, Leaf, Opaque, leaves_of
+from fusedformer.layers.description import Adapted, Dense, Layer, Leaf, Opaque, leaves_of
 from fusedformer.layers.drop_in import DropIn
 from fusedformer.layers.inspection import global_observer, has_own_tensors
 from fusedformer.layers.provenance import foreign_code
@@ -74,7 +74,7 @@ def parts_of_fused_layers(modules: list[nn.Module]) -> set[nn.Module]:
             called = (
                 x.module
                 for x in leaves
-                if isinstance(x, Opaque) and isinstance(x.module, nn.Module)
+                if isinstance(x, (Adapted, Opaque)) and isinstance(x.module, nn.Module)
             )
             parts |= set(module.modules()) - {part for x in called for part in x.modules()}
     return parts
@@ -88,7 +88,9 @@ def products(model: nn.Module) -> Iterator[Product]:
             reasons |= dict.fromkeys(module.modules(), leaves)
             continue
         for leaf in leaves or ():
-            if not isinstance(leaf, Opaque):
+            if isinstance(leaf, Adapted):
+                reasons |= dict.fromkeys(leaf.module.modules())
+            elif not isinstance(leaf, Opaque):
                 reasons[leaf.module] = None
             elif isinstance(leaf.module, nn.Module):
                 reasons |= dict.fromkeys(leaf.module.modules(), _why_called(leaf.module))

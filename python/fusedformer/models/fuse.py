@@ -25,6 +25,7 @@ from fusedformer.models.families.schema import Encoder, Family, Layer, TokenHead
 from fusedformer.models.fused_module import Fused, FusedAlone, FusedModule, unfused_class
 from fusedformer.models.heads import FusedGenerator, FusedPoolingHead, FusedTokenHead
 from fusedformer.models.interception import FusedCaller, calls_replaced_function
+from fusedformer.models.language_model import FusedLanguageModel, is_language_model
 from fusedformer.models.layer import FusedLayer
 from fusedformer.models.leaves import leaf_mixin
 from fusedformer.models.pipeline import FusedPipeline, discards_padding, is_pipeline
@@ -52,7 +53,11 @@ _MIXINS: dict[type, type[FusedModule]] = {
 
 
 def fuse[Model](
-    model: Model, *, skip_padding: bool | None = None, cuda_graphs: bool | None = None
+    model: Model,
+    *,
+    skip_padding: bool | None = None,
+    skip_logits: bool = False,
+    cuda_graphs: bool | None = None,
 ) -> Model:
     """Runs a module, or a transformers pipeline, on the fused kernels. Changes it in place and
     returns it.
@@ -60,10 +65,12 @@ def fuse[Model](
     A known family is fused layer by layer. In anything else the products, attention and norms are.
     Parameters, their names and the `state_dict` stay as they are. By default, padding is skipped
     only where the caller cannot tell. `skip_padding=True` skips it everywhere and leaves zeros in
-    the hidden states there; `False` never skips it. `cuda_graphs=True` replays a BERT-like
-    encoder from CUDA graphs in inference, which is faster for small batches.
+    the hidden states there; `False` never skips it. With `skip_logits=True`, a language model in
+    training that is given labels returns its loss and no logits. `cuda_graphs=True` replays a
+    BERT-like encoder from CUDA graphs in inference, which is faster for small batches.
     """
-    for name, value in (("skip_padding", skip_padding), ("cuda_graphs", cuda_graphs)):
+    options = {"skip_padding": skip_padding, "skip_logits": skip_logits, "cuda_graphs": cuda_graphs}
+    for name, value in options.items():
         if value is not None and not isinstance(value, bool):
             raise invalid("fuse", name, "be True, False or None", value)
     if cuda_graphs is None:
@@ -88,6 +95,14 @@ def fuse[Model](
             and (mixin := _other_mixin(module))
         ):
             mixin.apply_to(module)
+        if isinstance(module, FusedLanguageModel):
+            module.skip_logits = bool(skip_logits)
+    if skip_logits and not any(isinstance(x, FusedLanguageModel) for x in modules):
+        warnings.warn(
+            f"skip_logits does nothing: {type(model).__name__} has no language model of a known "
+            "family. Its own code can call ff.linear_cross_entropy.",
+            stacklevel=2,
+        )
     if is_pipeline(model) and not isinstance(model, Fused) and discards_padding(model):
         FusedPipeline.apply_to(model)
     if not any(isinstance(x, (FusedModule, DropIn)) for x in modules):
@@ -122,6 +137,8 @@ def _fuse_by_description(module: nn.Module) -> None:
 def _other_mixin(module: nn.Module) -> type[FusedModule] | None:
     if _surrounds_fused_encoder(module):
         return FusedBaseModel
+    if is_language_model(module) and "forward" not in vars(module):
+        return None if _outdated_transformers() else FusedLanguageModel
     if library_name(type(module)) == "SentenceTransformer":
         has_stack = any(isinstance(part, FusedStack) for part in module.modules())
         return FusedSentenceEncoder if has_stack else None
@@ -171,6 +188,8 @@ def unfuse[Model](model: Model) -> Model:
             state.pop("skip_padding", None)
         if isinstance(module, FusedEncoder):
             state.pop("cuda_graphs", None)
+        if isinstance(module, FusedLanguageModel):
+            state.pop("skip_logits", None)
         # A class derived from ours since, as FSDP does, cannot be taken off again.
         if isinstance(module, FusedModule):
             module.__class__ = unfused_class(cls)

@@ -16,10 +16,13 @@ from fusedformer.models.families import schema
 from fusedformer.models.families.paths import find, why_unknown
 from fusedformer.models.fused_module import FusedModule
 from fusedformer.models.generation import returns_only_tokens
+from fusedformer.models.language_model import FusedLanguageModel
 from fusedformer.models.leaves import FusedProjection as FusedProjection  # as pickles name it
+from fusedformer.models.logits import stand_in
 from fusedformer.models.needed_tokens import NeededTokens, call_needing
 from fusedformer.models.search import with_shortcuts
 from fusedformer.models.stack import FusedStack
+from fusedformer.ops import tracing
 
 
 class FusedTokenHead(FusedModule):
@@ -31,7 +34,9 @@ class FusedTokenHead(FusedModule):
             return super().forward(hidden_states, *args, **kwargs)
         dense, activation, norm, decoder = leaves
         x = STEPS.add_norm(STEPS.project(hidden_states, dense, activation), None, 0.0, norm)
-        return STEPS.project(x, decoder)
+        project = partial(STEPS.project, leaf=decoder)
+        logits = None if tracing.active() else stand_in(decoder.module, x, project)
+        return project(x) if logits is None else logits
 
     def bind(self) -> tuple[Any, ...] | str:
         """Or why it has to run its own code."""
@@ -76,7 +81,7 @@ class FusedPoolingHead(FusedModule):
         )
 
 
-class FusedGenerator(FusedModule):
+class FusedGenerator(FusedLanguageModel):
     _description: schema.Generator
     generation_config: Any
     _methods = ("forward", "generate", "_get_logits_processor")

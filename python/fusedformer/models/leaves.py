@@ -13,6 +13,7 @@ from fusedformer.layers.steps import STEPS
 from fusedformer.models import functions
 from fusedformer.models.fused_module import FusedAlone
 from fusedformer.models.interception import outside_interception
+from fusedformer.models.logits import stand_in
 from fusedformer.ops import tracing
 from fusedformer.ops.int8_linear import int8_linear
 
@@ -27,14 +28,14 @@ class FusedLeaf(FusedAlone):
         if len(args) == 1 and not kwargs:
             (x,) = args
             if type(x) is Tensor and tracing.active() is None:
-                out = self.if_torch_is_faster(x)
+                out = self.shortcut(x)
             if out is None and not self.replaced_code():
                 out = outside_interception(self.on_kernels, x)
         return self.original.forward(self, *args, **kwargs) if out is None else out
 
-    def if_torch_is_faster(self, x: Tensor) -> Tensor | None:
-        """torch's own result, where that is faster. Reading the weights directly, and not through
-        `Module.__getattr__`, pays for the test."""
+    def shortcut(self, x: Tensor) -> Tensor | None:
+        """A result without our kernels, such as torch's own where that is faster. Reading the
+        weights directly, and not through `Module.__getattr__`, pays for the test."""
         return None
 
     def on_kernels(self, x: Any) -> Tensor | None:
@@ -45,13 +46,19 @@ class FusedLeaf(FusedAlone):
 class FusedProjection(FusedLeaf):
     """An `nn.Linear`, or transformers' `Conv1D`, which stores its weight the other way round."""
 
-    def if_torch_is_faster(self, x: Tensor) -> Tensor | None:
+    def shortcut(self, x: Tensor) -> Tensor | None:
+        if (logits := stand_in(self, x, self._project)) is not None:
+            return logits
         own = self._parameters
         if self.original.forward in _UNPATCHED and "bias" in own:
             weight = own.get("weight")
             if type(weight) is nn.Parameter and functions.leaves_product_to_torch(x, weight):
                 return F.linear(x, weight, own["bias"])
         return None
+
+    def _project(self, x: Tensor) -> Tensor:
+        out = self.on_kernels(x)
+        return self.original.forward(self, x) if out is None else out
 
     def on_kernels(self, x: Any) -> Tensor | None:
         own = self._parameters
@@ -72,7 +79,7 @@ class FusedTorchNorm(FusedLeaf):
     normalized_shape: Any
     eps: Any
 
-    def if_torch_is_faster(self, x: Tensor) -> Tensor | None:
+    def shortcut(self, x: Tensor) -> Tensor | None:
         own = self._parameters
         if (
             self.original.forward in _UNPATCHED

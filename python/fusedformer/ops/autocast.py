@@ -13,15 +13,15 @@ from fusedformer.ops import tracing
 def autocast_lower(*tensors: Any) -> list[Any]:
     """Casts as autocast does for torch's matrix products."""
     keeps_casts = tracing.active() is None and torch.is_autocast_cache_enabled()
-    return [_lowered(x, keeps_casts) if _autocasts(x) else x for x in tensors]
+    return [_lowered(x, keeps_casts) if autocasts(x) else x for x in tensors]
 
 
 def autocast_wider(x: Any) -> Any:
     """Casts as autocast does for torch's softmax and norms, which on a CPU it leaves alone."""
-    return x.float() if _autocasts(x) and not x.is_cpu else x
+    return x.float() if autocasts(x) and not x.is_cpu else x
 
 
-def _autocasts(x: Any) -> bool:
+def autocasts(x: Any) -> bool:
     return (
         isinstance(x, Tensor)
         and x.is_floating_point()

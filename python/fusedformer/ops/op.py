@@ -68,6 +68,10 @@ class Op:
         the input's dtype and sums them over what it broadcast."""
         raise NotImplementedError
 
+    def last_backward(self, *args: Any) -> Gradients:
+        """`backward`, where the graph is then freed, so that saved results may be overwritten."""
+        return self.backward(*args)
+
     def reference_backward(
         self, needs: Sequence[bool], grads: Any, saved: Any, *options: Any
     ) -> Gradients:
@@ -197,7 +201,8 @@ class Op:
             )
             found = [next(needed) if need else None for need in needs]
         else:
-            found = self.backward(
+            is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+            found = (self.backward if is_kept else self.last_backward)(
                 backends.kernels(backend), needs, grads, ctx.saved_tensors, *ctx.options
             )
         return *found, *[None] * (self.arity + len(ctx.options) + 2 - len(found))

@@ -52,6 +52,7 @@ def rotary(
         half,
         is_transposed,
         num_warps=max(1, min(8, block * half // 256)),
+        maxnreg=128,  # or ptxas spills to stay at 40
     )
 
 
