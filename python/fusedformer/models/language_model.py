@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from fusedformer.layers import binding
 from fusedformer.layers.activations import activation_name
 from fusedformer.layers.inspection import global_observer, is_observed
+from fusedformer.layers.packing import can_pack
 from fusedformer.layers.provenance import foreign_code, is_library_function
 from fusedformer.models.families import BY_MODULE
 from fusedformer.models.fused_module import Call, FusedModule
-from fusedformer.models.logits import Logits, standing_in_for
+from fusedformer.models.logits import Head, Logits, standing_in_for
 from fusedformer.models.needed_tokens import NeededTokens, call_needing
 from fusedformer.models.stack import FusedStack
 from fusedformer.ops import tracing
@@ -44,7 +45,8 @@ class FusedLanguageModel(FusedModule):
         if tracing.active() or global_observer() or not self._has_own_loss():
             return _with_logits(run(), None) if skips else run()
         stack = self._stack_of_labels(call) if skips else None
-        with standing_in_for(self.get_output_embeddings(), keeps_logits=not skips):
+        has_few_labels = self.original.__name__.endswith("MaskedLM")
+        with standing_in_for(Head(self.get_output_embeddings(), not skips, has_few_labels)):
             out = call_needing(stack, NeededTokens.REAL, run)
         if skips:
             return _with_logits(out, None)
@@ -76,6 +78,7 @@ class FusedLanguageModel(FusedModule):
             or is_observed(stacks[0])
             or not (type(labels) is type(mask) is Tensor and labels.shape == mask.shape)
             or labels.dim() != 2
+            or not can_pack(mask)
             or not call.keys().isdisjoint(("ignore_index", "logits_to_keep", "shift_labels"))
             or not all(map(self._mixes_no_tokens, parts))
         ):

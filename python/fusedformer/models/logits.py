@@ -18,18 +18,28 @@ from torch.utils._pytree import tree_map_only
 
 from fusedformer.layers import binding
 from fusedformer.layers.description import Dense
+from fusedformer.layers.packing import can_pack
 from fusedformer.ops import tracing
 from fusedformer.ops.autocast import autocasts
 from fusedformer.ops.cross_entropy import wide_loss
 
-# The projection whose result is to be a stand-in, and whether the caller gets the logits.
-_head: ContextVar[tuple[nn.Module | None, bool]] = ContextVar("head", default=(None, True))
 _METADATA = {Tensor.size, Tensor.dim, *(getattr(Tensor, x).__get__ for x in ("device", "shape"))}
 
 
+class Head(NamedTuple):
+    projection: nn.Module | None = None  # whose result is to be a stand-in
+    keeps_logits: bool = True
+    # Then finding the labelled tokens is worth a GPU's wait, which the op alone never causes.
+    has_few_labels: bool = False
+
+
+_NO_HEAD = Head()
+_head = ContextVar("head", default=_NO_HEAD)
+
+
 @contextmanager
-def standing_in_for(projection: nn.Module, keeps_logits: bool) -> Iterator[None]:
-    token = _head.set((projection, keeps_logits))
+def standing_in_for(head: Head) -> Iterator[None]:
+    token = _head.set(head)
     try:
         yield
     finally:
@@ -38,7 +48,7 @@ def standing_in_for(projection: nn.Module, keeps_logits: bool) -> Iterator[None]
 
 def stand_in(module: nn.Module, x: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor | None:
     """For `project(x)`, if `module` is the projection whose loss is being fused."""
-    head, keeps_logits = _head.get()
+    head, keeps_logits, _ = _head.get()
     if head is not module or type(x) is not Tensor:
         return None
     leaf = binding.projection(module)
@@ -121,6 +131,11 @@ class Logits(Tensor):
         x, weight, bias = self.source.projection or (self.source.logits(), None, None)
         if weight is None and x.requires_grad:
             x = x.clone()  # backward reads it, and the caller may write to the logits before that
-        settings = (options[name] for name in ("reduction", "ignore_index", "label_smoothing"))
-        loss = wide_loss(x.flatten(0, -2), weight, bias, target, None, *settings)
+        names, x = ("reduction", "ignore_index", "label_smoothing"), x.flatten(0, -2)
+        reduction, ignore_index, smoothing = (options[name] for name in names)
+        is_sparse = weight is not None and _head.get().has_few_labels
+        if is_sparse and reduction != "none" and can_pack(target):
+            rows = (target != ignore_index).nonzero()[:, 0]
+            x, target = x.index_select(0, rows), target[rows]
+        loss = wide_loss(x, weight, bias, target, None, reduction, ignore_index, smoothing)
         return loss if autocasts(x) else loss.to(self.dtype)
