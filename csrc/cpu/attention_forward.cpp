@@ -32,6 +32,9 @@ class ForwardWorker {
       store(sum + r, Vec{});
     }
 
+    // After a key that has most of the weight, each later term of a sum rounds at that key's size.
+    // With several tiles, backward's deltas amplify that, so training sums fewer terms at a time.
+    const Index run = args_.stats && head.key.rows > kKeyTile ? 16 : kKeyTile;
     const auto [first_seen, key_count] = head.keys_seen(chunk);
     for (Index first_key = first_seen / kLanes * kLanes; first_key < key_count;
          first_key += kKeyTile) {
@@ -53,9 +56,12 @@ class ForwardWorker {
         update_softmax(row, queries.size(), visible, head.dropout_row + queries.begin);
         if (!value.data)
           value = values(head.value.row_range(keys.begin, keys.size()), rows <= kTileRows);
-        multiply_tiles(tile_.scores.matrix(queries.size(), visible.size()),
-                       value.from(visible.begin - keys.begin), width, out_.from(row), true,
-                       &next_values);
+        for (Index key = 0; key < visible.size(); key += run) {
+          const Index terms = min(run, visible.size() - key);
+          multiply_tiles(tile_.scores.from(0, key).matrix(queries.size(), terms),
+                         value.from(visible.begin - keys.begin + key), width, out_.from(row), true,
+                         &next_values);
+        }
       }
     }
 

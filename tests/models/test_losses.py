@@ -135,6 +135,23 @@ def test_other_code_gets_real_logits(watcher, monkeypatch):
     assert [type(x) for x in seen] == [torch.Tensor]
 
 
+@pytest.mark.parametrize("name", ["CrossEntropyLoss", "loss_function"])
+def test_a_loss_that_is_patched_in_gets_real_logits(name, monkeypatch):
+    head = "BertForMaskedLM" if name == "CrossEntropyLoss" else "LlamaForCausalLM"
+    (fused, stock), seen = training_pair(head, True), []
+
+    def loss(*args, logits=None, **_):
+        seen.append(args[0] if logits is None else logits)
+        return seen[0].sum()
+
+    if name == "CrossEntropyLoss":
+        monkeypatch.setattr(f"{type(stock).__module__}.{name}", lambda: loss)
+    else:
+        monkeypatch.setattr(type(stock), name, loss, raising=False)
+    fused(**labelled(fused))
+    assert [type(x) for x in seen] == [torch.Tensor]
+
+
 def test_logits_that_are_capped_are_computed():
     fused, stock = training_pair("Gemma3ForCausalLM", True, final_logit_softcapping=2.0)
     conform_modules(fused, stock, lambda model, _: model(**labelled(model)).loss)

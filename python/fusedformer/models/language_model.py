@@ -35,6 +35,7 @@ class FusedLanguageModel(FusedModule):
     skip_logits = False
     config: Any
     get_output_embeddings: Any
+    loss_function: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         run = partial(super().forward, *args, **kwargs)
@@ -59,10 +60,13 @@ class FusedLanguageModel(FusedModule):
         functions = (
             losses.LOSS_MAPPING.get(name, losses.ForCausalLMLoss),
             losses.fixed_cross_entropy,
+            getattr(type(self).loss_function, "fget", None),
         )
+        named = getattr(sys.modules[self.family.module], "CrossEntropyLoss", nn.CrossEntropyLoss)
         return (
             "_loss_function" not in vars(self)
             and all(map(is_library_function, functions))
+            and named is nn.CrossEntropyLoss is type(_PLAIN_LOSS)
             and foreign_code(_PLAIN_LOSS) is None
             and not any(
                 is_observed(x) for x in _around_stacks(self) if not isinstance(x, FusedStack)
@@ -75,6 +79,7 @@ class FusedLanguageModel(FusedModule):
         stacks = [x for x in parts if isinstance(x, FusedStack)]
         if (
             len(stacks) != 1
+            or self.config.is_encoder_decoder
             or is_observed(stacks[0])
             or not (type(labels) is type(mask) is Tensor and labels.shape == mask.shape)
             or labels.dim() != 2
