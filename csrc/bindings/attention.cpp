@@ -32,6 +32,8 @@ class Inputs {
     require(max_q >= 0 && max_k >= 0, "max_q and max_k", "must not be negative");
     args.query_offsets = backend.offsets("cu_seq_q", *cu_seq_q, query_rows, max_q);
     args.key_offsets = backend.offsets("cu_seq_k", *cu_seq_k, key_rows, max_k);
+    // Any upper bound is allowed, and two must add up without overflow.
+    for (Index* bound : {&max_q, &max_k}) *bound = min(*bound, Index{1} << 60);
     args.relative_bias = FF_INPUT(bias).matrix(heads, max(0, max_q + max_k - 1));
     args.sequences = cu_seq_q->numel() - 1;
     args.max_queries = max_q;

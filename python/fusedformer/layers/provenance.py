@@ -196,6 +196,8 @@ class _Review:
                 self._function(entries[key], f"{name}[{key!r}]", key)
 
     def _function(self, value: Any, label: str, own_name: str) -> None:
+        if type(value).__name__ == "ScriptFunction":  # as DeBERTa's are in transformers 5.17
+            value = getattr(value, "_torchdynamo_inline", value)
         chain = _wrappers(hub_kernels.function_inside(value))
         sources = [source_module(x) for x in chain if not hasattr(type(x), "cache_info")]
         if not all(map(is_library, sources)) or own_name not in chain[-1].__name__:
