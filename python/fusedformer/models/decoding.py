@@ -168,9 +168,8 @@ def _bind(stack: Any, last_norm: Any, head: Dense, _: Any, has_memory: bool) -> 
     window = paths.window(stack.config) if isinstance(paths, schema.RotaryStack) else None
     layer_types = [_FULL if window is None else _SLIDING] * len(layers)
     if getattr(paths, "has_layer_types", False):
-        layer_types = (
-            stack.config.layer_types
-        )  # the list itself, whose items the memo does not watch
+        # The list itself, whose items the memo does not watch.
+        layer_types = stack.config.layer_types
     return _Decoder(bound, Chain(layers, Head(norm, head)), layer_types, window and window[0] + 1)
 
 

@@ -14,6 +14,7 @@ from fusedformer.ops.linear import check_layer, linear, sample_layer
 from fusedformer.ops.op import Op
 from fusedformer.reference import cross_entropy as reference
 from fusedformer.reference.gradients import Gradients, Tensors
+from fusedformer.reference.precision import widened
 
 _NAME = "linear_cross_entropy"
 _REDUCTIONS = ("mean", "sum", "none")
@@ -33,11 +34,13 @@ def linear_cross_entropy(
     """`cross_entropy(linear(input, linear_weight, linear_bias), target)` for class indices, with
     only a tile of the logits in memory. `target` has `input`'s shape, less its last dimension."""
     options = weight, reduction, -100 if ignore_index is None else ignore_index, label_smoothing
-    if isinstance(linear_weight, Tensor) and linear_weight.dim() > 2:
-        return _for_each_position(input, linear_weight, linear_bias, target, *options)
     if linear_weight is None:
         raise invalid(_NAME, "linear_weight", "be a matrix", None)
-    loss = wide_loss(input, linear_weight, linear_bias, target, *options)
+    if isinstance(linear_weight, Tensor) and linear_weight.dim() > 2:
+        logits = _logits_at_each_position(input, linear_weight, linear_bias)
+        loss = wide_loss(logits, None, None, target, *options)
+    else:
+        loss = wide_loss(input, linear_weight, linear_bias, target, *options)
     return loss if autocasts(input) else loss.to(input.dtype)
 
 
@@ -84,7 +87,7 @@ def _counted(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor
     if weight is None:
         return counts.sum()
     weights = weight[target.clamp(0, len(weight) - 1)].masked_fill(~counts, 0)
-    return weights.sum(dtype=torch.promote_types(weight.dtype, torch.float32))
+    return widened(weights).sum()
 
 
 def _check(
@@ -112,15 +115,13 @@ def _check(
         raise invalid(_NAME, "label_smoothing", "be between 0 and 1", smoothing)
 
 
-def _for_each_position(x: Tensor, weight: Tensor, bias: Any, target: Any, *options: Any) -> Tensor:
-    """torch's weight of (classes, *positions, inputs). Its logits are stored."""
+def _logits_at_each_position(x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    """For torch's weight of (classes, *positions, inputs), with the classes last."""
     shape = weight.shape[:-1]
     if bias is not None and floating_shape(_NAME, "linear_bias", bias, 1) != shape:
         raise invalid(_NAME, "linear_bias", f"have the shape {tuple(shape)}", bias)
     logits = linear(x, weight.flatten(0, -2), None if bias is None else bias.flatten())
-    logits = logits.unflatten(-1, shape).movedim(x.dim() - 1, -1)
-    loss = wide_loss(logits, None, None, target, *options)
-    return loss if autocasts(x) else loss.to(x.dtype)
+    return logits.unflatten(-1, shape).movedim(x.dim() - 1, -1)
 
 
 def _new_gradients(inputs: Sequence[Any], needs: Sequence[Any]) -> list[Any]:

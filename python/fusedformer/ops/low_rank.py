@@ -109,9 +109,11 @@ class _LowRankLinear(Product):
         grad_low, grad_up, _ = kernels.products_backward(low, [grad], [up], (True, for_up, False))
         grad_low *= scaling
         hidden = _elementwise(kernels, pre, gates, None, activation, 0.0)
-        _, *of_base = kernels.products_backward(
-            hidden, [grad], [weight], (False, for_weight, for_bias)
-        )
+        of_base = [None, None]
+        if for_weight or for_bias:
+            _, *of_base = kernels.products_backward(
+                hidden, [grad], [weight], (False, for_weight, for_bias)
+            )
         hidden = _elementwise(kernels, hidden, None, seed, 0, dropout_p)
         grad_x, grad_down, _ = kernels.products_backward(
             hidden, [grad_low], [down], (for_x or for_gate, for_down, False)
