@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/instruction_set.h"
+#include "cpu/memory.h"
 #include "cpu/processor.h"
 
 namespace py = pybind11;
@@ -48,6 +49,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("select_instruction_set", &select_instruction_set);
   m.def("has_avx512_bf16", &has_avx512_bf16);
   m.def("holds_values", &holds_values);
+  m.def("prepare_output", [](std::uintptr_t address, ff::Index bytes) {
+    prepare_output(reinterpret_cast<void*>(address), bytes);
+  });
   m.def("has_amx", &has_amx);
   m.def("uses_int8_dot", [] { return uses_int8_dot(kernels().lanes); });
   m.def("allow_int8_dot", &allow_int8_dot);

@@ -18,6 +18,7 @@ from fusedformer.layers.provenance import is_own_method
 from fusedformer.models.base_model import FusedBaseModel
 from fusedformer.models.coverage import parts_of_fused_layers
 from fusedformer.models.disentangled import FusedDisentangledEncoder, FusedDisentangledModel
+from fusedformer.models.embedding import FusedEmbedding, is_large_table
 from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families import BY_MODULE, KNOWN_PARAMETERS, OLDEST_TRANSFORMERS, schema
 from fusedformer.models.families.paths import find, first_missing
@@ -149,6 +150,8 @@ def mixin_for_one(module: nn.Module) -> type[FusedAlone] | None:
     """For a module that no family describes."""
     if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
         return None
+    if is_large_table(module):
+        return FusedEmbedding
     has_fused_layer = any(isinstance(x, (FusedLayer, DropIn)) for x in module.modules())
     return leaf_mixin(module) or (
         FusedCaller if not has_fused_layer and calls_replaced_function(module) else None
