@@ -76,7 +76,21 @@ def sdpa_is_fast(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None)
         and value.shape[-1] % 8 == 0
         and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
         and (mask is None or mask.dtype in (torch.bool, query.dtype))
+        and _fits_a_grid(query)
     )
+
+
+def _fits_a_grid(query: Tensor) -> bool:
+    """SDPA's GPU kernels give samples and heads an axis each. A traced size gets no guard."""
+    return not any(type(size) is int and not 0 < size < 1 << 16 for size in query.shape[:2])
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """SDPA picks a GPU kernel without looking at addresses, and that kernel then refuses them."""
+    if torch.compiler.is_compiling() or x.shape[-1] % 8 or x.stride(-1) != 1:
+        return x
+    is_aligned = not any(step % 8 for step in (x.storage_offset(), *x.stride()[:-1]))
+    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
 
 
 def attention(
@@ -99,9 +113,15 @@ def attention(
     if mask is not None:
         mask = _without_repeats(mask[(None,) * (4 - mask.dim())])
     if not query.is_cpu:
+        query, key, value = map(_aligned, (query, key, value))
         # The kernel that takes masks and float32 wants one dtype, and a key for each head.
-        if groups > 1 and (mask is not None or dtype is torch.float32):
+        if groups > 1 and (mask is not None or dtype is torch.float32 or not _fits_a_grid(query)):
             key, value, groups = (*(x.repeat_interleave(groups, 1) for x in (key, value)), 1)
+        if not _fits_a_grid(query):
+            weights = softmax(query.float() @ key.float().mT, mask, scale, is_causal, p)
+            return (weights @ value.float()).to(dtype)
+        if mask is not None and (mask.shape[-1] != keys or mask.stride(-1) != 1):
+            mask = mask.expand(-1, -1, -1, keys).contiguous()
         is_wider = mask is not None and mask.dtype not in (torch.bool, dtype)
         if is_wider and not torch.is_autocast_enabled(query.device.type):
             query, key, value = query.float(), key.float(), value.float()
