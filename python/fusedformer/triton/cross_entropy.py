@@ -98,5 +98,7 @@ def _cross_entropy(
 @triton.jit
 def _weight(weights: Pointer, col: Tile, inside: Tile) -> Tile:
     if weights is None:
-        return tl.where(inside, 1.0, 0.0)
-    return tl.load(weights + col, inside, other=0.0).to(tl.float32)
+        weight = tl.where(inside, 1.0, 0.0)
+    else:  # Triton 3.6 compiles what follows a return
+        weight = tl.load(weights + col, inside, other=0.0).to(tl.float32)
+    return weight
