@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -14,7 +15,6 @@ from hypothesis import strategies as st
 
 import fusedformer as ff
 from fusedformer.cli.check_graphs import replays_exactly
-from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.graphs import cache as graphs
 from fusedformer.models.graphs.buckets import MOST_TOKENS, place
 from host_recorder import HostRecorder
@@ -45,7 +45,7 @@ def batch(lengths, device):
 
 
 def recorded(model):
-    return sum(len(m.graphs()) for m in model.modules() if isinstance(m, FusedEncoder))
+    return sum(map(int, re.findall(r"(\d+) are recorded", ff.explain(model))))
 
 
 def assert_agree(fused, stock, inputs):
@@ -77,10 +77,62 @@ def test_ragged_batches_share_a_few_buckets():
 @pytest.mark.parametrize("family", ["Bert", "Roberta", "DistilBert", "MPNet", "Electra", "Albert"])
 def test_one_graph_serves_other_lengths_and_batch_sizes(where, family):
     fused, stock = models(where, f"{family}ForSequenceClassification")
-    for lengths in ([9, 3, 20], [17], [5, 5, 5, 5], [2, 30]):
+    for lengths in ([9, 3, 20], [17, 1], [5, 5, 4, 5], [2, 30]):
         assert_agree(fused, stock, batch(lengths, where))
     assert recorded(fused) == 1
     assert "CUDA graphs are on, and 1 are recorded" in ff.explain(fused)
+
+
+@pytest.mark.parametrize("family", ["Bert", "Roberta", "DistilBert", "Electra", "Albert"])
+@pytest.mark.parametrize("head", ["Model", "ForSequenceClassification", "ForMaskedLM"])
+def test_without_padding_one_graph_holds_the_embeddings_too(where, family, head):
+    fused, stock = models(where, family + head)
+    assert_agree(fused, stock, batch([9], where))
+    inputs = batch([9], where)
+    expected = stock(**inputs)
+    with torch.profiler.profile() as profile:
+        found = fused(**inputs)
+    assert where == "cpu" or not any("embedding" in event.name for event in profile.events())
+    assert (type(found), found.keys()) == (type(expected), expected.keys())
+    torch.testing.assert_close(found.to_tuple(), expected.to_tuple(), rtol=1e-4, atol=1e-4)
+    assert_agree(fused, stock, {"input_ids": inputs["input_ids"]})
+    assert recorded(fused) == 1
+    assert not any(len(x.graphs()) for x in fused.modules() if hasattr(x, "graphs"))
+
+
+OUTER_CHANGES = {
+    "new memory": lambda bert: setattr(
+        bert.pooler.dense.weight, "data", -bert.pooler.dense.weight.data
+    ),
+    "new buffer": lambda bert: setattr(
+        bert.embeddings, "position_ids", bert.embeddings.position_ids.roll(3)
+    ),
+    "eps": lambda bert: setattr(bert.embeddings.LayerNorm, "eps", 0.5),
+    "hook": lambda bert: bert.embeddings.register_forward_hook(lambda _, x, out: -out),
+    "dropout": lambda bert: setattr(bert.embeddings.dropout.train(), "p", 1.0),
+}
+
+
+@pytest.mark.parametrize("change", OUTER_CHANGES)
+def test_a_change_around_the_encoder_is_noticed(where, change):
+    fused, stock = models(where)
+    assert_agree(fused, stock, inputs := batch([6], where))
+    before = stock(**inputs).logits
+    for model in (fused, stock):
+        OUTER_CHANGES[change](model.bert)
+    assert (stock(**inputs).logits - before).abs().max() > 1e-3
+    assert_agree(fused, stock, inputs)
+
+
+@pytest.mark.parametrize("name", ["token_type_ids", "position_ids"])
+def test_a_whole_models_graph_reads_every_input(where, name):
+    fused, stock = models(where, "BertModel")
+    inputs = batch([8, 8], where)
+    assert_agree(fused, stock, inputs)
+    for _ in range(2):
+        assert_agree(fused, stock, inputs | {name: torch.randint(2, (2, 8), device=where)})
+    assert_agree(fused, stock, inputs | {"return_dict": False})
+    assert type(fused(**inputs, return_dict=False)) is tuple
 
 
 def test_hidden_states_with_and_without_padding(where):
@@ -141,9 +193,10 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_after_the_capture_is_noticed(where, change):
+@pytest.mark.parametrize("lengths", [[6, 3], [6]], ids=["layers", "whole"])
+def test_a_change_after_the_capture_is_noticed(where, change, lengths):
     fused, stock = models(where)
-    inputs = batch([6, 3], where)
+    inputs = batch(lengths, where)
     assert_agree(fused, stock, inputs)
     before = stock(**inputs).logits
     for model in (fused, stock):
@@ -183,13 +236,13 @@ def test_the_number_of_graphs_is_bounded(where, monkeypatch):
     monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
     fused, stock = models(where)
     for length in (9, 20, 40, 70):
-        assert_agree(fused, stock, batch([length], where))
+        assert_agree(fused, stock, batch([length, 1], where))
     assert recorded(fused) == 2
 
 
 def test_threads_and_streams_share_a_model(where):
     fused, stock = models(where)
-    batches = [batch([3 + index % 20, 9], where) for index in range(40)]
+    batches = [batch([10 + index % 20, 9], where) for index in range(40)]
 
     @torch.no_grad()
     def run(inputs):

@@ -13,6 +13,7 @@ from torch import Tensor
 from fusedformer.layers.inspection import is_observed
 from fusedformer.models.families.paths import find
 from fusedformer.models.fused_module import Call, FusedModule
+from fusedformer.models.graphs.whole_model import replay_model
 from fusedformer.models.padding import call_knowing, input_of, real_tokens, token_mask
 
 
@@ -24,12 +25,14 @@ class FusedBaseModel(FusedModule):
         if self.replaced_code():
             return super().forward(*args, **kwargs)
         call = self._by_name(args, kwargs)
+        if call.get("attention_mask") is None:
+            return self._without_padding(call)
         mask = token_mask(call)
         is_usual = mask is not None and self._makes_the_usual_mask(call)
         if mask is None or (real := real_tokens(mask, len(mask)) if is_usual else None) is None:
             return super().forward(*args, **kwargs)
         if real.all():
-            return super().forward(**call | {"attention_mask": None})
+            return self._without_padding(call | {"attention_mask": None})
         samples, length = mask.shape
         visible = mask.to(input_of(call).device, torch.bool, non_blocking=True)[:, None, None]
         is_finite = self.config._attn_implementation == "eager"
@@ -45,6 +48,13 @@ class FusedBaseModel(FusedModule):
             visible, known, partial(super().forward, **call | {"attention_mask": visible})
         )
 
+    def _stack(self) -> Any:
+        return find(self, self.family.bases[self.original.__name__])
+
+    def _without_padding(self, call: Call) -> Any:
+        out = replay_model(self, self._stack(), call, super().forward)
+        return super().forward(**call) if out is None else out
+
     def _makes_the_usual_mask(self, call: Call) -> bool:
         config = self.config
         implementation = config._attn_implementation
@@ -55,7 +65,7 @@ class FusedBaseModel(FusedModule):
             and "is_causal" not in vars(config)
             # Without a mask, transformers would take these for several sequences in a row.
             and call.get("position_ids") is None
-            and not is_observed(find(self, self.family.bases[self.original.__name__]))
+            and not is_observed(self._stack())
         )
 
     def _has_float_table(self) -> bool:

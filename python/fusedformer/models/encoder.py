@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fusedformer.layers.memo import remembered
 from fusedformer.layers.packing import Flags, can_pack
@@ -12,7 +13,7 @@ from fusedformer.models.families import schema
 from fusedformer.models.families.paths import find
 from fusedformer.models.fused_module import Call
 from fusedformer.models.graphs.cache import Graphs
-from fusedformer.models.graphs.replay import can_replay, replay
+from fusedformer.models.graphs.replay import can_replay, in_whole_model, replay
 from fusedformer.models.layer import Plan, run_layers
 from fusedformer.models.padding import score_mask
 from fusedformer.models.stack import BoundStack, FusedStack
@@ -69,6 +70,8 @@ class FusedEncoder(FusedStack):
 
     def _loop(self, x: Tensor, mask: Tensor | None, stack: BoundStack, plan: Plan) -> Tensor:
         packed = plan.packing if plan.packs_attention else None
+        if self.cuda_graphs and not is_compiling() and in_whole_model.get():
+            mask = None  # in a capture, transformers makes one that hides nothing
         if self.cuda_graphs and plan.whole is not None and packed is not None and can_replay(x):
             out = replay(self.graphs(), plan.whole.chain, x, packed, plan.pools, self._table)
             if out is not None:

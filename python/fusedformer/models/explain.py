@@ -10,10 +10,12 @@ from torch import nn
 from fusedformer import backends
 from fusedformer.layers.description import Opaque
 from fusedformer.layers.int8_weight import Int8Weight
+from fusedformer.models.base_model import FusedBaseModel
 from fusedformer.models.coverage import leaves_in, products, share_fused
 from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families.schema import DisentangledModel, Generator, PoolingHead
 from fusedformer.models.fuse import fusable_as, module_of, refusal
+from fusedformer.models.graphs.whole_model import graphs_recorded
 from fusedformer.models.heads import FusedGenerator, FusedPoolingHead, FusedTokenHead
 from fusedformer.models.interception import FusedCaller
 from fusedformer.models.layer import FusedLayer
@@ -54,11 +56,18 @@ def explain(model: Any) -> Report:
     statuses = []
     for name, module in root.named_modules():
         if (status := _status(module, skips.get(module))) is not None:
+            if isinstance(module, FusedEncoder) and module.cuda_graphs:
+                status += f"; CUDA graphs are on, and {_graphs_of(module, root)} are recorded"
             statuses.append((name or "the model", status))
     lines = [f"{type(model).__name__}: {_backend(root)}", *_grouped(statuses)]
     if not statuses:
         lines.append("  nothing is fused")
     return Report("\n".join([*lines, *_coverage(root)]))
+
+
+def _graphs_of(encoder: FusedEncoder, root: nn.Module) -> int:
+    bases = (x for x in root.modules() if isinstance(x, FusedBaseModel) and encoder in x.children())
+    return len(encoder.graphs()) + sum(graphs_recorded(base, encoder) for base in bases)
 
 
 def _grouped(statuses: Iterable[tuple[str, str]]) -> Iterator[str]:
@@ -91,10 +100,7 @@ def _backend(model: nn.Module) -> str:
 
 def _status(module: Any, skip: str | None) -> str | None:
     if isinstance(module, FusedStack):
-        status = _padding(module, skip)
-        if isinstance(module, FusedEncoder) and module.cuda_graphs:
-            return f"{status}; CUDA graphs are on, and {len(module.graphs())} are recorded"
-        return status
+        return _padding(module, skip)
     if isinstance(module, FusedCaller):
         return "its calls of attention, norms and products are fused, on a CPU and for large inputs"
     if isinstance(module, FusedLeaf) and not isinstance(module, FusedProjection):

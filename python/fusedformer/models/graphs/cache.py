@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # Further shapes run without a graph. Evicting one instead could mean a capture at every call.
-MOST_GRAPHS = 32
+MOST_GRAPHS = 64
 
 
 class Recorder:

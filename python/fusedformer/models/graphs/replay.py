@@ -1,7 +1,9 @@
 """Replaying an encoder's layers from a graph, where that gives what running them gives."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,17 @@ from fusedformer.ops import tracing
 
 # Where and how a weight lies, which assigning to its `data` changes.
 _PLACE = Tensor.data_ptr, Tensor.stride, attrgetter("shape"), attrgetter("dtype")
+# Set while the model around an encoder is run for a graph of its own.
+in_whole_model = ContextVar("in a whole model's graph", default=False)
+
+
+def places_of(weights: list[Tensor]) -> list[Any]:
+    """A graph reads weights by their addresses, so new values there need no new graph."""
+    return [list(map(read, weights)) for read in _PLACE]
+
+
+def settings() -> tuple[Any, ...]:
+    return backends.forced, backends.uses_hopper, torch.backends.cuda.matmul.fp32_precision
 
 
 def can_replay(x: Tensor) -> bool:
@@ -26,6 +39,7 @@ def can_replay(x: Tensor) -> bool:
         and not torch.is_grad_enabled()
         and not torch._C._is_any_autocast_enabled()
         and tracing.active() is None
+        and not in_whole_model.get()
     )
 
 
@@ -51,11 +65,9 @@ def replay(
         own = packing.with_offsets(cu_seq, bucket.longest)
         return chain.run(tokens[None], Context(Mask(table), own, packs_attention=True), pools)[0]
 
-    settings = backends.forced, backends.uses_hopper, torch.backends.cuda.matmul.fp32_precision
     out = graphs.run(
-        # A graph reads weights by their addresses, so new values there need no new graph.
-        [list(map(read, weights)) for read in _PLACE],
-        (bucket, pools, settings, tokens.dtype, tokens.device, tokens.shape[-1]),
+        places_of(weights),
+        (bucket, pools, settings(), tokens.dtype, tokens.device, tokens.shape[-1]),
         inputs if table is None else [*inputs, table],
         bucket.tokens,
         run_layers,
