@@ -19,7 +19,7 @@ SANITIZED := build/sanitized
 WITH_SANITIZERS = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)"
 
-.PHONY: demo test test-host test-emulated test-exhaustive test-sanitized test-oldest \
+.PHONY: demo test test-quick test-host test-emulated test-exhaustive test-sanitized test-oldest \
 	lint format bench
 
 demo: $(VENV)/.models $(VENV)/.built
@@ -29,6 +29,13 @@ test: test-host $(if $(shell command -v nvcc),test-emulated)
 
 test-host: $(VENV)/.test $(VENV)/.built
 	$(PYTEST) $(PYTEST_ARGS)
+
+# The CPU's best kernels and the small models, without compilers or further processes.
+SLOW := triton or baseline or reference or torch-cpu or gpu or compil or export or distributed \
+	or architectures or pool or outlives or losses
+test-quick: $(VENV)/.test $(VENV)/.built
+	$(PYTEST) tests/ops tests/nn tests/models -m "not (pretrained or large or heavy)" \
+		-k "not ($(SLOW))" $(PYTEST_ARGS)
 
 # Triton's kernels, compiled for the other cards. Run it after changing them or their tiles.
 test-exhaustive: $(VENV)/.test $(VENV)/.built
