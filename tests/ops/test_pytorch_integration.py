@@ -178,17 +178,16 @@ def test_the_profiler_names_the_kernels(name):
 
 
 def test_frozen_weights_cost_no_products(name, monkeypatch):
-    shapes, multiply, backward = [], cpu._multiply, cpu.products_backward
+    shapes, backward = [], cpu.products_backward
 
     def counting(x, grads, weights, needs):
         shapes.extend([x.shape] * (needs[0] * len(weights) + sum(needs[1::2])))
         return backward(x, grads, weights, needs)
 
     monkeypatch.setattr(cpu, "products_backward", counting)
-    monkeypatch.setattr(cpu, "_multiply", lambda a, *x: (shapes.append(a.shape), multiply(a, *x)))
     first, *rest = inputs(name)
     out = call(name, ff)(first.requires_grad_(), *rest)
-    monkeypatch.setattr(cpu, "add_product", lambda a, *_: shapes.append(a.shape))
+    monkeypatch.setattr(cpu, "add_product", lambda a, *_, **__: shapes.append(a.shape))
     out.sum().backward()
     one, three = ("linear", "linear_cross_entropy"), ("qkv", "feed_forward", "low_rank_linear")
     assert len(shapes) == (1 if name in one else 3 if name in three else 0)

@@ -97,10 +97,6 @@ def suits_layers(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
     return not torch_multiplies_faster(x, query_weight)
 
 
-def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
-    (torch_products.matmul if torch_multiplies_faster(a, b.t()) else _matmul)(a, b, out)
-
-
 def add_product(a: Tensor, b: Tensor, total: Tensor, starts: bool = False) -> None:
     if torch_multiplies_faster(a, b.t()):
         torch_products.add_product(a, b, total, starts)
@@ -165,7 +161,7 @@ def feed_forward(x: Tensor, w1: Tensor, *rest: Any) -> None:
 
 
 def hidden_backward(*args: Any) -> None:
-    torch_products.hidden_backward(_multiply, activation_backward, *args)
+    torch_products.hidden_backward(add_product, activation_backward, *args)
 
 
 def attention_backward(

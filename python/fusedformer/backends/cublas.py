@@ -11,7 +11,7 @@ linear = partial(torch_products.linear, cuda)
 linear_cross_entropy = partial(tiled_loss.linear_cross_entropy, sys.modules[__name__])
 feed_forward = partial(torch_products.feed_forward, cuda)
 hidden_backward = partial(
-    torch_products.hidden_backward, torch_products.matmul, cuda.activation_backward
+    torch_products.hidden_backward, torch_products.add_product, cuda.activation_backward
 )
 
 

@@ -4,15 +4,11 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-
-def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
-    torch.mm(a, b, out=out)
 
 
 def add_product(a: Tensor, b: Tensor, total: Tensor, starts: bool = False) -> None:
@@ -33,7 +29,11 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tens
 
 
 def products_backward(
-    x: Tensor, grads: Sequence[Tensor], weights: Sequence[Tensor], needs: Sequence[bool]
+    x: Tensor,
+    grads: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    needs: Sequence[bool],
+    sum_rows: Callable[[Tensor], Tensor] = lambda x: x.sum(0),
 ) -> list[Tensor | None]:
     count = math.prod(x.shape[:-1])  # Size.numel would fix a symbolic size
     rows, grad_x = x.reshape(count, x.shape[-1]), None
@@ -47,7 +47,7 @@ def products_backward(
         else:  # laid out like the weight, so that autograd need not copy it
             by_columns = weight.stride(0) < weight.stride(1)
             found.append(rows.t().mm(grad).t() if by_columns else grad.t().mm(rows))
-        found.append(grad.sum(0) if needs[2 * index + 2] else None)
+        found.append(sum_rows(grad) if needs[2 * index + 2] else None)
     return [None if grad_x is None else grad_x.view(x.shape), *found]
 
 
@@ -94,7 +94,7 @@ def feed_forward(
 
 
 def hidden_backward(
-    multiply: Any,
+    add_product: Any,
     activation_backward: Any,
     grad_out: Tensor,
     w2: Tensor,
@@ -105,5 +105,5 @@ def hidden_backward(
     *rest: Any,
 ) -> None:
     """`activation_backward` of `grad_out @ w2`."""
-    multiply(grad_out, w2, grad_pre)
+    add_product(grad_out, w2, grad_pre, starts=True)
     activation_backward(grad_pre, pre, gate, seed, grad_pre, *rest)

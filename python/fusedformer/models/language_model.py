@@ -16,7 +16,7 @@ from fusedformer.layers.packing import can_pack
 from fusedformer.layers.provenance import foreign_code, is_library_function
 from fusedformer.models.families import BY_MODULE
 from fusedformer.models.fused_module import Call, FusedModule
-from fusedformer.models.logits import Head, Logits, standing_in_for
+from fusedformer.models.logits import Logits, LossHead, standing_in_for
 from fusedformer.models.needed_tokens import NeededTokens, call_needing
 from fusedformer.models.stack import FusedStack
 from fusedformer.ops import tracing
@@ -47,7 +47,7 @@ class FusedLanguageModel(FusedModule):
             return _with_logits(run(), None) if skips else run()
         stack = self._stack_of_labels(call) if skips else None
         has_few_labels = self.original.__name__.endswith("MaskedLM")
-        with standing_in_for(Head(self.get_output_embeddings(), not skips, has_few_labels)):
+        with standing_in_for(LossHead(self.get_output_embeddings(), not skips, has_few_labels)):
             out = call_needing(stack, NeededTokens.REAL, run)
         if skips:
             return _with_logits(out, None)

@@ -26,19 +26,19 @@ from fusedformer.ops.cross_entropy import wide_loss
 _METADATA = {Tensor.size, Tensor.dim, *(getattr(Tensor, x).__get__ for x in ("device", "shape"))}
 
 
-class Head(NamedTuple):
+class LossHead(NamedTuple):
     projection: nn.Module | None = None  # whose result is to be a stand-in
     keeps_logits: bool = True
     # Then finding the labelled tokens is worth a GPU's wait, which the op alone never causes.
     has_few_labels: bool = False
 
 
-_NO_HEAD = Head()
+_NO_HEAD = LossHead()
 _head = ContextVar("head", default=_NO_HEAD)
 
 
 @contextmanager
-def standing_in_for(head: Head) -> Iterator[None]:
+def standing_in_for(head: LossHead) -> Iterator[None]:
     token = _head.set(head)
     try:
         yield

@@ -142,7 +142,7 @@ def hidden_backward(grad_out: Tensor, *rest: Any) -> None:
     tiles = tiles_for("hidden_backward", grad_out)
     if tiles is None:
         torch_products.hidden_backward(
-            torch_products.matmul, elementwise.activation_backward, grad_out, *rest
+            torch_products.add_product, elementwise.activation_backward, grad_out, *rest
         )
         return
     w2, pre, gate, seed, grad_pre, grad_gate, grad_bias, hidden, activation, dropout_p = rest
