@@ -25,7 +25,7 @@ set(CUDA_BINDINGS cuda_backend)
 set(CUDA_ROW_KERNELS activation add_norm column_sums cross_entropy launch rotary softmax)
 set(CUDA_TENSOR_CORE_KERNELS attention_forward attention_keys attention_queries layers linear
   linear_few_rows)
-set(CUDA_HOPPER_KERNELS descriptors hidden_backward linear)
+set(CUDA_HOPPER_KERNELS attention descriptors hidden_backward linear)
 list(TRANSFORM CUDA_ROW_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/\\0.cu")
 list(TRANSFORM CUDA_TENSOR_CORE_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/\\0.cu")
 list(TRANSFORM CUDA_HOPPER_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/hopper/\\0.cu")

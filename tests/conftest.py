@@ -6,16 +6,18 @@ from importlib.util import find_spec
 import hypothesis
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
 
 HAS_TRITON, HAS_GPU = find_spec("triton") is not None, torch.cuda.is_available()
 if HAS_TRITON and not HAS_GPU:
     import interpreter  # noqa: F401 (before anything else imports Triton)
 
+import eager  # noqa: E402
 import emulated_gpu  # noqa: E402
 import fusedformer as ff  # noqa: E402
 import torchscript  # noqa: E402
 from fusedformer import backends  # noqa: E402
-from fusedformer.backends import cuda_library  # noqa: E402
+from fusedformer.backends import cuda_library, torch_ops  # noqa: E402
 from fusedformer.backends.cpu import extension  # noqa: E402
 from fusedformer.ops.op import Op  # noqa: E402
 
@@ -32,6 +34,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+# It would also draw the literals of whichever of our modules a process happens to have imported.
+providers._get_local_constants = lambda: providers._local_constants
 
 # name -> (backend, device, instruction set). A new backend joins the suite with a line here.
 TARGETS = {
@@ -79,7 +83,7 @@ def no_reference(monkeypatch):
 
 
 @pytest.fixture(params=TARGETS)
-def device(request):
+def device(request, monkeypatch):
     """Forces each backend and instruction set in turn, and gives the device that it serves."""
     backend, device, instruction_set = TARGETS[request.param]
     if device == "cuda" and not HAS_GPU:
@@ -94,10 +98,14 @@ def device(request):
         and request.node.get_closest_marker("heavy")
     ):
         pytest.skip("too slow without a GPU")
+    if request.param == "torch-gpu":  # whose masks would depend on the dtype and the layout
+        monkeypatch.setattr(torch_ops, "dropout", eager.dropout)
     with ExitStack() as stack:
         if "emulated" in request.param:
             emulated_gpu.run_threads(downwards=request.param.endswith("downwards"))
             stack.enter_context(emulated_gpu.as_hopper(request.param.endswith("upwards")))
+        if request.param == "cublas-gpu":  # so that a Hopper card runs the general kernels too
+            stack.enter_context(ff.hopper_products(False))
         stack.enter_context(ff.backend(backend))
         if instruction_set is not None:
             if not extension.instruction_sets()[instruction_set]:

@@ -61,7 +61,7 @@ def packed(tokens, sequences):
 
 
 def test_the_defaults_of_a_new_card(card):
-    card((9, 0))
+    card((8, 0))
     assert [product(rows) for rows in (1, 256, 257, 30_000)] == ["cuda", "cuda", "cublas", "cublas"]
     assert product(30_000, dtype=torch.float32) == "cublas"
     assert [norm(rows) for rows in (1, 30_000)] == ["cuda", "cuda"]
@@ -113,9 +113,9 @@ def test_a_wide_head_goes_to_the_next_backend(card, monkeypatch, width, expected
 
 
 def test_a_measurement_counts_for_its_own_kind_of_card(card):
-    for capability, expected in (((9, 0), "torch"), ((8, 9), "cublas")):
+    for capability, expected in (((8, 0), "torch"), ((8, 9), "cublas")):
         card(capability)
-        backends.MEASURED["9.0"] = {"linear": {"half": ["torch", "triton"]}}
+        backends.MEASURED["8.0"] = {"linear": {"half": ["torch", "triton"]}}
         assert [product(30_000), product(1)] == [expected, "cuda"]
 
 
@@ -145,6 +145,6 @@ def test_the_compiler_takes_the_choice_as_a_constant(card):
 @pytest.mark.skipif(bool(cuda_library.hopper_absence()), reason="they are not built")
 def test_hoppers_products_take_large_inputs(card):
     card((9, 0))
-    with ff.hopper_products():
-        assert product(30_000) == "cuda"
-    assert product(30_000) == "cublas"
+    assert product(30_000) == "cuda"
+    with ff.hopper_products(False):
+        assert product(30_000) == "cublas"

@@ -98,13 +98,6 @@ def test_a_failed_check_takes_a_backend_out_of_an_earlier_ranking(save):
 
 
 @pytest.mark.parametrize(
-    ("flag", "contender", "plain", "check"),
-    [
-        ("cuda_graphs", "fused, graphs", "fused", {"op": "graphs"}),
-        ("hopper_products", "fused", "fused, without Hopper's products", {"backend": "hopper"}),
-    ],
-)
-@pytest.mark.parametrize(
     ("checks", "tests", "time", "expected"),
     [
         ("passed", "passed", 1, True),
@@ -117,11 +110,12 @@ def test_a_failed_check_takes_a_backend_out_of_an_earlier_ranking(save):
         ("passed", "passed", "not reached", None),
     ],
 )
-def test_flags(save, flag, contender, plain, check, checks, tests, time, expected):
+def test_flags(save, checks, tests, time, expected):
+    flag = "cuda_graphs"
     stages = {
-        "check": {"it": {"status": checks, **check}},
+        "check": {"it": {"status": checks, "op": "graphs"}},
         "cuda-tests": {f"{paths.FLAG_TESTS[flag]}::test": {"status": tests}},
-        "inference": timed({plain: 2, contender: time}),
+        "inference": timed({"fused": 2, "fused, graphs": time}),
     }
     assert decisions.flags(Evidence([save(stages)]))[flag].value is expected
 

@@ -55,9 +55,6 @@ def _sanitized(tool: str) -> Stage:
     )
 
 
-# An opt-in is measured against its absence, even once it is a default.
-_TIMED = {"FUSEDFORMER_HOPPER_PRODUCTS": "0"}
-
 BUILD = Stage("build", 0, "build", most_workers=1)
 STAGES = {
     stage.name: stage
@@ -71,9 +68,9 @@ STAGES = {
             _A_FEW_TESTS,
             proof="cuda-gpu",
         ),
-        Stage("inference", 5, "models", ("inference",), environment=_TIMED),
-        Stage("training", 4, "models", ("training",), most_workers=8, environment=_TIMED),
-        Stage("ops", 5, "ops", most_workers=8, environment=_TIMED),
+        Stage("inference", 5, "models", ("inference",)),
+        Stage("training", 4, "models", ("training",), most_workers=8),
+        Stage("ops", 5, "ops", most_workers=8),
         Stage("triton-tests", 5, "tests", _tests("triton-gpu"), _A_FEW_TESTS),
         Stage(
             "large-tests",

@@ -77,6 +77,12 @@ void activation_backward(Tensor grad_out, Tensor pre_activation, OptionalTensor 
 }
 
 #ifdef FF_CUDA
+void sum_rows(Tensor x, Tensor out) {
+  Backend backend(x);
+  const Matrix input = FF_INPUT(x).matrix();
+  backend.run(cuda::SumOfRows{input, FF_OUTPUT(out).vector(input.cols)});
+}
+
 // `activation_backward` of `grad_out @ weight`.
 void hidden_backward(Tensor grad_out, Tensor weight, Tensor pre_activation, OptionalTensor gate,
                      OptionalTensor seed, Tensor grad_pre, OptionalTensor grad_gate,
@@ -102,6 +108,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
   m.def(FF_OP(activation_forward) "(Tensor x, Tensor? gate, Tensor? seed, Tensor(a!) out, int activation, float dropout_p) -> ()");
   m.def(FF_OP(activation_backward) "(Tensor grad_out, Tensor pre_activation, Tensor? gate, Tensor? seed, Tensor(a!) grad_pre, Tensor(b!)? grad_gate, Tensor(c!)? grad_bias, Tensor(d!)? out, int activation, float dropout_p) -> ()");
 #ifdef FF_CUDA
+  m.def(FF_OP(sum_rows) "(Tensor x, Tensor(a!) out) -> ()");
   m.def(FF_OP(hidden_backward) "(Tensor grad_out, Tensor weight, Tensor pre_activation, Tensor? gate, Tensor? seed, Tensor(a!) grad_pre, Tensor(b!)? grad_gate, Tensor(c!)? grad_bias, Tensor(d!)? out, int activation, float dropout_p) -> ()");
 #endif
 }
@@ -112,6 +119,7 @@ FF_IMPLEMENTATIONS(m) {
   m.impl(FF_OP(activation_forward), TORCH_BOX(&activation_forward));
   m.impl(FF_OP(activation_backward), TORCH_BOX(&activation_backward));
 #ifdef FF_CUDA
+  m.impl(FF_OP(sum_rows), TORCH_BOX(&sum_rows));
   m.impl(FF_OP(hidden_backward), TORCH_BOX(&hidden_backward));
 #endif
 }

@@ -50,8 +50,10 @@ __global__ void __launch_bounds__(kThreads)
   FF_ROLLED
   for (Index row = parameters.first_row(); row < args.grad_out.rows && col < args.grad_out.cols;
        row += parameters.row_step()) {
-    grad_bias = grad_bias + differentiate(args, InRow<W>{row, col},
-                                          [&] { return load<W>(args.grad_out, row, col); });
+    const InRow<W> place{row, col};
+    const Fetched<W> pre = place.fetch(args.pre_activation), grad = place.fetch(args.grad_out);
+    grad_bias = grad_bias +
+                differentiate(args, place, pre, [&] { return place.decode(grad, args.grad_out); });
   }
   if (parameters.grad_bias) {
     store_partials<kThreads, kWarp>(grad_bias, reinterpret_cast<float*>(shared_memory()),

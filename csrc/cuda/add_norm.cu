@@ -13,17 +13,30 @@ struct Normalizer {
   FF_DEVICE float operator()(float x) const { return (x - estimate - error) * factor; }
 };
 
+// A thread's packs in one chunk of a row, if there is such a matrix.
+template <Dtype kKnown, class R, int W>
+FF_DEVICE void fetch_row(const Team<R>& team, Index first, const Matrix& m, Index row,
+                         Fetched<W>* to) {
+  if (m) team.each_pack(first, [&](int p, Index col) { to[p] = fetch<W, kKnown>(m, row, col); });
+}
+
+template <Dtype kKnown, class R, int W>
+FF_DEVICE void store_row(const Team<R>& team, Index first, const Matrix& m, Index row,
+                         const Pack<W>* from) {
+  team.each_pack(first, [&](int p, Index col) { store<W, kKnown>(m, row, col, from[p]); });
+}
+
 // `read(first)` fills `held` with a chunk of the row. A row of one chunk is left there.
 // Backward repeats this rather than store two numbers a row: it has to read the row anyway.
-template <int W, bool kStreams, class Read>
-FF_DEVICE Normalizer measure(const Team<W, kStreams>& team, const Pack<W>* held, Read read,
-                             float cols, bool centered, float eps) {
+template <class R, int W, class Read>
+FF_DEVICE Normalizer measure(const Team<R>& team, const Pack<W>* held, Read read, float cols,
+                             bool centered, float eps) {
   Normalizer result;
   // Sums the deviations from the estimate, and their squares.
   const auto pass = [&] {
     float2 sums = {0, 0};
     team.each_chunk([&](Index first) {
-      if (kStreams) read(first);
+      if (R::kStreams) read(first);
       team.each_pack(first, [&](int p, Index) {
         float2 run = {0, 0};
         unrolled<W>([&](int i) {
@@ -35,7 +48,7 @@ FF_DEVICE Normalizer measure(const Team<W, kStreams>& team, const Pack<W>* held,
     });
     return sums;
   };
-  if (!kStreams) read(0);
+  if (!R::kStreams) read(0);
   if (centered) result.estimate = team.sum(pass().x) / cols;
   const float2 sums = team.sum(pass());
   if (centered) result.error = sums.x / cols;
@@ -44,50 +57,65 @@ FF_DEVICE Normalizer measure(const Team<W, kStreams>& team, const Pack<W>* held,
   return result;
 }
 
-template <int W, bool kStreams>
+template <class R, Dtype kKnown>
 __global__ void __launch_bounds__(kLargestTeam)
     add_norm_forward(const __grid_constant__ AddNormForward args) {
+  constexpr int W = R::kWidth;
   follow_previous_kernel();
   const Index row = Index{blockIdx.x} * blockDim.y + threadIdx.y;
-  const Team<W, kStreams> team(row < args.x.rows, args.x.cols);
-  const RowGenerator random = generator_for(args.dropout, row);
-  Pack<W> held[kPacks<W, kStreams>];
+  const Team<R> team(row < args.x.rows, args.x.cols);
+  if (team.is_idle()) return;
+  Pack<W> held[R::kPacks];
+  Fetched<W> weights[R::kPacks], biases[R::kPacks];
 
+  constexpr bool kHasRoom = R::kIsWarp;
+  const auto fetch_parameters = [&](Index first) {
+    fetch_row<kKnown>(team, first, args.weight, 0, weights);
+    fetch_row<kKnown>(team, first, args.bias, 0, biases);
+  };
   const auto read = [&](Index first) {
-    Fetched<W> x_bits[kPacks<W, kStreams>], residual_bits[kPacks<W, kStreams>];
-    team.each_pack(first, [&](int p, Index col) {
-      x_bits[p] = fetch<W>(args.x, row, col);
-      if (args.residual) residual_bits[p] = fetch<W>(args.residual, row, col);
-    });
-    team.each_pack(first, [&](int p, Index col) {
-      Pack<W>& sum = held[p] = decode(x_bits[p], args.x.dtype);
-      drop(sum, args.dropout, random, col);
-      if (args.residual) {
-        const Pack<W> residual = decode(residual_bits[p], args.residual.dtype);
-        unrolled<W>([&](int i) { sum[i] += residual[i]; });
-      }
-      // Normalise the sum as it will be rounded: that is what the caller and backward see.
-      if (args.sum) sum = decode(encode(sum, args.sum.dtype), args.sum.dtype);
-    });
+    Fetched<W> x_bits[R::kPacks], residual_bits[R::kPacks];
+    fetch_row<kKnown>(team, first, args.x, row, x_bits);
+    fetch_row<kKnown>(team, first, args.residual, row, residual_bits);
+    team.each_pack(first,
+                   [&](int p, Index) { held[p] = decode(x_bits[p], dtype_of<kKnown>(args.x)); });
+    if (args.dropout) {
+      const RowGenerator random(*args.dropout.seed, row);
+      team.each_pack(first, [&](int p, Index col) { drop(held[p], args.dropout, random, col); });
+    }
+    if (args.residual) {
+      team.each_pack(first, [&](int p, Index) {
+        held[p] = held[p] + decode(residual_bits[p], dtype_of<kKnown>(args.residual));
+      });
+    }
+    // Normalise the sum as it will be rounded: that is what the caller and backward see.
+    if (args.sum) {
+      const Dtype dtype = dtype_of<kKnown>(args.sum);
+      team.each_pack(first, [&](int p, Index) { held[p] = decode(encode(held[p], dtype), dtype); });
+    }
+    if (kHasRoom) fetch_parameters(first);  // they travel during the reductions
   };
 
   const Normalizer normalize = measure(team, held, read, args.x.cols, args.centered, args.eps);
   team.each_chunk([&](Index first) {
-    if (kStreams) read(first);
-    team.each_pack(first, [&](int p, Index col) {
-      if (args.sum) store(args.sum, row, col, held[p]);
-      Pack<W> out;
-      unrolled<W>([&](int i) { out[i] = normalize(held[p][i]); });
-      if (args.weight) {
-        const Pack<W> weight = load<W>(args.weight, 0, col);
-        unrolled<W>([&](int i) { out[i] *= weight[i] + args.weight_offset; });
-      }
-      if (args.bias) {
-        const Pack<W> bias = load<W>(args.bias, 0, col);
-        unrolled<W>([&](int i) { out[i] += bias[i]; });
-      }
-      store(args.out, row, col, out);
+    if (R::kStreams) read(first);
+    if (!kHasRoom) fetch_parameters(first);
+    if (args.sum) store_row<kKnown>(team, first, args.sum, row, held);
+    team.each_pack(first, [&](int p, Index) {
+      unrolled<W>([&](int i) { held[p][i] = normalize(held[p][i]); });
     });
+    if (args.weight) {
+      team.each_pack(first, [&](int p, Index) {
+        const Pack<W> weight = decode(weights[p], dtype_of<kKnown>(args.weight));
+        unrolled<W>([&](int i) { held[p][i] *= weight[i] + args.weight_offset; });
+      });
+    }
+    if (args.bias) {
+      team.each_pack(first, [&](int p, Index) {
+        held[p] = held[p] + decode(biases[p], dtype_of<kKnown>(args.bias));
+      });
+    }
+    store_row<kKnown>(team, first, args.out, row, held);
   });
 }
 
@@ -98,16 +126,14 @@ struct BackwardParameters {
 
 // One parameter's gradient, over the rows that a block takes. Registers have no room for it, so
 // each thread sums its columns in shared memory, or for rows that stream, in the block's partials.
-template <int W, bool kStreams>
+template <class R>
 class BlockSums {
-  static constexpr int kRun = W == 1 ? 1 : 4;
+  static constexpr int W = R::kWidth, kRun = W == 1 ? 1 : 4;
 
  public:
-  static FF_INLINE int floats(int threads) {
-    return kStreams ? 0 : threads * kPacks<W, kStreams> * W;
-  }
+  static FF_INLINE int floats(int threads) { return R::kStreams ? 0 : threads * R::kPacks * W; }
 
-  FF_DEVICE BlockSums(const ColumnSums& sums, const Team<W, kStreams>& team, int index)
+  FF_DEVICE BlockSums(const ColumnSums& sums, const Team<R>& team, int index)
       : sums_(sums),
         team_(team),
         threads_(blockDim.x * blockDim.y),
@@ -120,14 +146,14 @@ class BlockSums {
 
   FF_DEVICE void add(int p, Index col, const Pack<W>& term) const {
     if (!sums_) return;
-    Pack<W> sum = kStreams ? load<W>(sums_.partials, blockIdx.x, col) : read(p, 0);
+    Pack<W> sum = R::kStreams ? load<W>(sums_.partials, blockIdx.x, col) : read(p, 0);
     unrolled<W>([&](int i) { sum[i] += term[i]; });
     write(p, col, sum);
   }
 
   // After a barrier.
   FF_DEVICE void store_partials() const {
-    if (!sums_ || kStreams || threadIdx.y != 0) return;
+    if (!sums_ || R::kStreams || threadIdx.y != 0) return;
     team_.each_pack(0, [&](int p, Index col) {
       Pack<W> sum = {};
       FF_ROLLED
@@ -148,44 +174,58 @@ class BlockSums {
   }
 
   FF_DEVICE void write(int p, Index col, const Pack<W>& pack) const {
-    kStreams ? store(sums_.partials, blockIdx.x, col, pack)
-             : store_floats(slot(p), pack, threads_ * kRun);
+    R::kStreams ? store(sums_.partials, blockIdx.x, col, pack)
+                : store_floats(slot(p), pack, threads_ * kRun);
   }
 
   const ColumnSums& sums_;
-  const Team<W, kStreams>& team_;
+  const Team<R>& team_;
   int threads_;
   float* own_;
 };
 
-template <int W, bool kStreams>
-__global__ void __launch_bounds__(kLargestTeam)
+template <class R, Dtype kKnown>
+__global__ void __launch_bounds__(kLargestTeam, R::kIsWarp ? 2 : 0)
     add_norm_backward(const __grid_constant__ BackwardParameters parameters) {
+  constexpr int W = R::kWidth;
   follow_previous_kernel();
   const AddNormBackward& args = parameters.args;
-  const Team<W, kStreams> whole_team(true, args.sum.cols);
-  const BlockSums<W, kStreams> grad_weight(parameters.grad_weight, whole_team, 0),
+  const Team<R> whole_team(true, args.sum.cols);
+  const BlockSums<R> grad_weight(parameters.grad_weight, whole_team, 0),
       grad_bias(parameters.grad_bias, whole_team, 1);
   const float cols = args.sum.cols;
 
   for (Index top = Index{blockIdx.x} * blockDim.y; top < args.sum.rows;
        top += Index{gridDim.x} * blockDim.y) {
     const Index row = top + threadIdx.y;
-    const Team<W, kStreams> team(row < args.sum.rows, args.sum.cols);
-    Pack<W> held[kPacks<W, kStreams>];
-    Fetched<W> grad_bits[kPacks<W, kStreams>];
+    const Team<R> team(row < args.sum.rows, args.sum.cols);
+    if (team.is_idle()) break;
+    Pack<W> held[R::kPacks];
+    Fetched<W> grad_bits[R::kPacks];
     const auto read = [&](Index first) {
-      Fetched<W> bits[kPacks<W, kStreams>];
+      Fetched<W> bits[R::kPacks];
       team.each_pack(first, [&](int p, Index col) {
-        bits[p] = fetch<W>(args.sum, row, col);
-        grad_bits[p] = fetch<W>(args.grad_out, row, col);
+        bits[p] = fetch<W, kKnown>(args.sum, row, col);
+        grad_bits[p] = fetch<W, kKnown>(args.grad_out, row, col);
       });
-      team.each_pack(first, [&](int p, Index) { held[p] = decode(bits[p], args.sum.dtype); });
+      team.each_pack(first,
+                     [&](int p, Index) { held[p] = decode(bits[p], dtype_of<kKnown>(args.sum)); });
     };
+    // The next row, and this one's last operand, then come from L2.
+    const Index next = row + Index{gridDim.x} * blockDim.y;
+    if (!R::kStreams) {
+      team.each_pack(0, [&](int, Index col) {
+        const auto prefetch = [&](const Matrix& m, Index at) {
+          prefetch_to_l2(address<W>(m, at, col, size_of(dtype_of<kKnown>(m))));
+        };
+        if (args.grad_sum) prefetch(args.grad_sum, row);
+        if (next < args.sum.rows) prefetch(args.sum, next), prefetch(args.grad_out, next);
+      });
+    }
     // Rounded on its own: with one column it must cancel exactly against its mean.
     const auto weighted = [&](Pack<W> grad, Index col) {
       if (args.weight) {
-        const Pack<W> weight = load<W>(args.weight, 0, col);
+        const Pack<W> weight = load<W, kKnown>(args.weight, 0, col);
         unrolled<W>([&](int i) { grad[i] = __fmul_rn(grad[i], weight[i]); });
       }
       return grad;
@@ -194,9 +234,9 @@ __global__ void __launch_bounds__(kLargestTeam)
 
     float2 sums = {0, 0};
     team.each_chunk([&](Index first) {
-      if (kStreams) read(first);
+      if (R::kStreams) read(first);
       team.each_pack(first, [&](int p, Index col) {
-        const Pack<W> grad = decode(grad_bits[p], args.grad_out.dtype),
+        const Pack<W> grad = decode(grad_bits[p], dtype_of<kKnown>(args.grad_out)),
                       through = weighted(grad, col);
         Pack<W> for_weight;
         unrolled<W>([&](int i) {
@@ -214,16 +254,16 @@ __global__ void __launch_bounds__(kLargestTeam)
     const float mean = args.centered ? sums.x / cols : 0, along = sums.y / cols;
     const RowGenerator random = generator_for(args.dropout, row);
     team.each_chunk([&](Index first) {
-      if (kStreams) read(first);
+      if (R::kStreams) read(first);
       team.each_pack(first, [&](int p, Index col) {
-        Pack<W> grad = weighted(decode(grad_bits[p], args.grad_out.dtype), col);
-        const Pack<W> direct = args.grad_sum ? load<W>(args.grad_sum, row, col) : Pack<W>{};
+        Pack<W> grad = weighted(decode(grad_bits[p], dtype_of<kKnown>(args.grad_out)), col);
+        const Pack<W> direct = args.grad_sum ? load<W, kKnown>(args.grad_sum, row, col) : Pack<W>{};
         unrolled<W>([&](int i) {
           grad[i] = (grad[i] - mean - normalize(held[p][i]) * along) * normalize.factor + direct[i];
         });
-        if (args.grad_residual) store(args.grad_residual, row, col, grad);
+        if (args.grad_residual) store<W, kKnown>(args.grad_residual, row, col, grad);
         drop(grad, args.dropout, random, col);
-        if (args.grad_x) store(args.grad_x, row, col, grad);
+        if (args.grad_x) store<W, kKnown>(args.grad_x, row, col, grad);
       });
     });
   }
@@ -235,35 +275,33 @@ __global__ void __launch_bounds__(kLargestTeam)
 }  // namespace
 
 void run(const AddNormForward& args, Context& context) {
-  const bool wide = are_packable(args.x, args.residual, args.weight, args.bias, args.out, args.sum);
-  with_teams(wide, args.x.rows, args.x.cols, context.card, kLargestTeam,
-             [&]<int W, bool kStreams>(dim3 threads) {
-               launch(add_norm_forward<W, kStreams>, ceil_div(args.x.rows, threads.y), threads,
+  with_teams(true, {args.x, args.residual, args.weight, args.bias, args.out, args.sum}, args.x.rows,
+             args.x.cols, context.card, kLargestTeam, [&]<class R, Dtype kKnown>(dim3 threads) {
+               launch(add_norm_forward<R, kKnown>, ceil_div(args.x.rows, threads.y), threads,
                       kReductionBytes, args, context);
              });
 }
 
 void run(const AddNormBackward& args, Context& context) {
-  const bool wide = are_packable(args.grad_out, args.grad_sum, args.sum, args.weight, args.grad_x,
-                                 args.grad_residual);
   // The largest team's sums take all of the 64 KB that a card before sm_80 has.
   const int largest = context.card.shared_bytes > 64 << 10 ? kLargestTeam : kLargestTeam / 2;
-  with_teams(wide, args.sum.rows, args.sum.cols, context.card, largest,
-             [&]<int W, bool kStreams>(dim3 threads) {
-               const auto kernel = add_norm_backward<W, kStreams>;
-               const int size = threads.x * threads.y;
-               const Index shared_bytes =
-                   kReductionBytes + 2 * BlockSums<W, kStreams>::floats(size) * sizeof(float);
-               // Blocks share the rows evenly, so a second wave of them would leave the card half
-               // idle.
-               const Index resident = resident_blocks(reinterpret_cast<const void*>(kernel), size,
-                                                      shared_bytes, context.card);
-               const Index blocks = min(ceil_div(args.sum.rows, threads.y), resident);
-               const BackwardParameters parameters{
-                   args, {args.grad_weight, blocks, context}, {args.grad_bias, blocks, context}};
-               launch(kernel, blocks, threads, shared_bytes, parameters, context);
-               finish(parameters.grad_weight, parameters.grad_bias, context);
-             });
+  with_teams(
+      true, {args.grad_out, args.grad_sum, args.sum, args.weight, args.grad_x, args.grad_residual},
+      args.sum.rows, args.sum.cols, context.card, largest,
+      [&]<class R, Dtype kKnown>(dim3 threads) {
+        const auto kernel = add_norm_backward<R, kKnown>;
+        const int size = threads.x * threads.y;
+        const Index shared_bytes = kReductionBytes + 2 * BlockSums<R>::floats(size) * sizeof(float);
+        // Blocks share the rows evenly, so a second wave of them would leave the card half
+        // idle.
+        const Index resident = resident_blocks(reinterpret_cast<const void*>(kernel), size,
+                                               shared_bytes, context.card);
+        const Index blocks = min(ceil_div(args.sum.rows, threads.y), resident);
+        const BackwardParameters parameters{
+            args, {args.grad_weight, blocks, context}, {args.grad_bias, blocks, context}};
+        launch(kernel, blocks, threads, shared_bytes, parameters, context);
+        finish(parameters.grad_weight, parameters.grad_bias, context);
+      });
 }
 
 }  // namespace ff::cuda

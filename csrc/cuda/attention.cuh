@@ -14,6 +14,7 @@ struct Blocking : Products<T_, kStep_> {
   using Products<T, kStep_>::kWarpRows;
   static constexpr int kWidth = kWidth_, kStep = kStep_, kBlocksAtOnce = kBlocksAtOnce_;
   static constexpr int kThreads = kWarps * kWarp, kRows = kWarps * kWarpRows;
+  static constexpr bool kTakesBias = true, kTakesDropout = true;
   using KeptTile = Tile<T, kRows, kWidth>;
   using StepTile = Tile<T, kStep, kWidth>;
   using StepReader = TileReader<StepTile, kThreads>;
@@ -192,13 +193,13 @@ class Scorer {
 
   // Scales the warp's products, adds the bias, and gives -inf to what is hidden or does not exist.
   FF_DEVICE void finish(Scores& scores) const {
-    if (has_bias(args_)) {
+    if (B::kTakesBias && has_bias(args_)) {
       const int pitch = !args_.mask ? -1 : args_.mask.first.row_stride != 0 ? kPitch : 0;
       const float* origin = bias_ + (args_.mask ? 0 : kQueries - 1);
       Scores::each([&](int r, int c) {
         scores(r, c) = fmaf(scores(r, c), args_.scale, origin[query(r, c) * pitch + key(r, c)]);
       });
-    } else if (!scales_late(args_)) {
+    } else if (B::kTakesBias && !scales_late(args_)) {
       Scores::each([&](int r, int c) { scores(r, c) *= args_.scale; });
     }
     const int queries = head_.queries.count - first_query_, keys = head_.keys.count - first_key_;
@@ -206,19 +207,28 @@ class Scorer {
     const Band<int> band = head_.band(args_);
     const int trail = first_query_ - first_key_ + band.lowest,
               lead = first_query_ - first_key_ + band.highest;
-    if (queries >= kQueries && keys >= kKeys && lead >= kKeys - 1 && trail <= 1 - kQueries) return;
-    unrolled<Scores::kOwnRows>([&](int r) {
-      // The row's visible columns, counted from this lane's first.
-      const int q = query(r, 0), k = key(r, 0);
-      const int begin = kByKeys ? k - q - lead : q - k + trail;
-      const int end = kByKeys ? (k < keys ? min(queries, k - trail + 1) - q : 0)
-                              : (q < queries ? min(keys, q + lead + 1) - k : 0);
-      const unsigned count = max(end - begin, 0);
-      unrolled<Scores::kOwnCols>([&](int c) {
-        const unsigned after_begin = Scores::col(c) - Scores::col(0) - begin;
-        scores(r, c) = after_begin < count ? scores(r, c) : -kInfinity;
+    // Forward without a bias has only zeros in the rows after the last query, and never stores
+    // them.
+    const bool is_cut = (queries < kQueries && B::kTakesBias) || keys < kKeys;
+    const bool hides_ahead = lead < kKeys - 1, hides_behind = trail > 1 - kQueries;
+    // Hides each row's columns from or before edge(query, key), counted from this lane's first.
+    const auto hide = [&](bool is_end, auto edge) {
+      unrolled<Scores::kOwnRows>([&](int r) {
+        const int first = edge(query(r, 0), key(r, 0));
+        unrolled<Scores::kOwnCols>([&](int c) {
+          scores(r, c) =
+              (Scores::col(c) - Scores::col(0) >= first) == is_end ? -kInfinity : scores(r, c);
+        });
       });
-    });
+    };
+    if (kByKeys ? hides_ahead : hides_behind)
+      hide(false, [&](int q, int k) { return kByKeys ? k - q - lead : q - k + trail; });
+    if (is_cut || (kByKeys ? hides_behind : hides_ahead)) {
+      hide(true, [&](int q, int k) {
+        return kByKeys ? (k < keys ? min(queries, k - trail + 1) - q : 0)
+                       : (q < queries ? min(keys, q + lead + 1) - k : 0);
+      });
+    }
   }
 
   // Calls body(r, c, what dropout multiplies that element by). Work that reads an element before
@@ -233,7 +243,8 @@ class Scorer {
             [&](int k) { body(kByKeys ? k : q, kByKeys ? q : k, factor(key(k, k))); });
       });
     };
-    if (!args_.dropout) return sweep([](int) { return [](int) { return 1.f; }; });
+    if (!B::kTakesDropout || !args_.dropout)
+      return sweep([](int) { return [](int) { return 1.f; }; });
     const std::uint64_t seed = *args_.dropout.seed;
     const Index first_row = head_.flat(args_, first_query_);
     sweep([&](int query) {

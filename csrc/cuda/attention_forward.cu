@@ -1,5 +1,5 @@
 // Flash attention's forward, for dense and packed input.
-#include "cuda/attention.cuh"
+#include "cuda/running_softmax.cuh"
 
 namespace ff::cuda {
 namespace {
@@ -29,15 +29,6 @@ struct Piece {
   float largest, total, values[kWidestHead];
 };
 
-// Kept apart, because one log-sum-exp would lose the sum beside a score of finfo.min.
-FF_DEVICE void store_statistics(const Attention& args, const Head& head, int query, float largest,
-                                float total) {
-  if (!args.stats || query >= head.queries.count) return;
-  const Matrix stats = head.per_query(args.stats);
-  *reinterpret_cast<float*>(stats.at(query, 0)) = largest;
-  *reinterpret_cast<float*>(stats.at(query, 1)) = total;
-}
-
 template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::kBlocksAtOnce)
     attention_forward(const __grid_constant__ Parameters parameters) {
@@ -65,13 +56,10 @@ __global__ void __launch_bounds__(B::kThreads, B::kBlocksAtOnce)
   const int warp_keys =
       joint_query < head.queries.count ? head.keys_seen(args, joint_query, B::kJointRows).end : 0;
 
-  const Exponential exp(args);
   typename B::StepReader keys(head.per_key(args.key), start);
   typename B::StepReader values(head.per_key(args.value), start);
   Result gathered;
-  float largest[Scores::kOwnRows],
-      total[Scores::kOwnRows] = {};  // totals are per lane until the end
-  unrolled<Scores::kOwnRows>([&](int r) { largest[r] = -kInfinity; });
+  RunningSoftmax<B> softmax(args);
 
   B::start_loading(shared.queries, head.per_query(args.query), first_query);
   const auto load = [&](int stage, int) {
@@ -85,52 +73,19 @@ __global__ void __launch_bounds__(B::kThreads, B::kBlocksAtOnce)
     Scores scores;
     B::start_scores(scores, shared.queries, shared.keys[stage]);
     B::await(scores);
-    scorer.finish(scores);
-    // Any shift near the largest score serves, so the sums are rescaled only when one is far above
-    // it.
-    float grown[Scores::kOwnRows];
-    bool is_moderate = true;
-    unrolled<Scores::kOwnRows>([&](int r) {
-      grown[r] = largest[r];
-      unrolled<Scores::kOwnCols>([&](int c) { grown[r] = fmaxf(grown[r], scores(r, c)); });
-      is_moderate &= exp.is_moderate(grown[r], largest[r]);
-    });
-    if (!__all_sync(kAllLanes, is_moderate)) {
-      unrolled<Scores::kOwnRows>([&](int r) {
-        grown[r] = quad_max(grown[r]);
-        const float correction = exp(largest[r], shift_for(grown[r]));
-        unrolled<Result::kOwnCols>([&](int c) { gathered(r, c) *= correction; });
-        total[r] *= correction;
-        largest[r] = grown[r];
-      });
-    }
-    float sums[Scores::kOwnRows] = {};
-    scorer.each_with_dropout([&](int r, int c, float kept) {
-      const float weight = exp(scores(r, c), shift_for(largest[r]));
-      sums[r] += weight;
-      scores(r, c) = weight * kept;
-    });
-    unrolled<Scores::kOwnRows>([&](int r) { total[r] += sums[r]; });
+    softmax.weigh(scores, scorer);
+    softmax.rescale(gathered);
     B::start_gathering(gathered, scores, shared.values[stage]);
     B::await(gathered);
   });
 
   if (warp_query >= head.queries.count) return;
-  unrolled<Scores::kOwnRows>([&](int r) { total[r] = quad_sum(total[r]); });
-  if (parameters.pieces) {
-    if (threadIdx.x >= 4) return;
-    Piece& piece = reinterpret_cast<Piece*>(parameters.pieces)[blockIdx.x];
-    if (threadIdx.x == 0) piece.largest = largest[0], piece.total = total[0];
-    unrolled<Result::kOwnCols>([&](int c) { piece.values[Result::col(c)] = gathered(0, c); });
-    return;
-  }
-  unrolled<Scores::kOwnRows>([&](int r) {
-    if (threadIdx.x % 4 == 0)
-      store_statistics(args, head, warp_query + Scores::row(r), largest[r], total[r]);
-    const float factor = normalizer(total[r]);
-    unrolled<Result::kOwnCols>([&](int c) { gathered(r, c) *= factor; });
-  });
-  gathered.store(shared.queries, B::warp_row(), head.per_query(args.out), first_query);
+  if (!parameters.pieces) return softmax.store(gathered, shared.queries, args, head, first_query);
+  const float total = softmax.total(0);
+  if (threadIdx.x >= 4) return;
+  Piece& piece = reinterpret_cast<Piece*>(parameters.pieces)[blockIdx.x];
+  if (threadIdx.x == 0) piece.largest = softmax.largest(0), piece.total = total;
+  unrolled<Result::kOwnCols>([&](int c) { piece.values[Result::col(c)] = gathered(0, c); });
 }
 
 // A block for each head, and a thread for each column of its one row.
@@ -182,6 +137,9 @@ void run_with(const Attention& args, Index heads, Context& context) {
 void run(const Attention& args, Context& context) {
   const Index heads = args.sequences * args.query.heads;
   if (heads == 0) return;
+#ifdef FF_HOPPER
+  if (hopper::runs_on(context.card) && hopper::takes(args)) return hopper::run(args, context);
+#endif
   with_head_type(
       args, [&]<class T, int kWidth>() { run_with<Forward<T, kWidth>>(args, heads, context); });
 }

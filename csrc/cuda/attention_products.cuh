@@ -7,6 +7,47 @@
 
 namespace ff::cuda {
 
+// Scores, rounded to be wgmma's left operand.
+template <class T, int kStep>
+struct Weights {
+  std::uint32_t pairs[kStep / 16][1][4];
+
+  Weights() = default;
+  explicit FF_DEVICE Weights(const WarpMatrix<16, kStep>& scores) {
+    unrolled<kStep / 16>([&](int k) {
+      scores.template as_left_operand<T>(k, pairs[k]);
+      unrolled<4>([&](int i) { hopper::pin(pairs[k][0][i]); });
+    });
+  }
+};
+
+// scores = kept step^T
+template <class Scores, class Kept, class Step>
+FF_DEVICE void start_group_scores(Scores& scores, const Kept& kept, const Step& step) {
+  using T = typename Step::Element;
+  hopper::begin_products();
+  unrolled<Kept::kCols / 16>([&](int k) {
+    const std::uint64_t a = hopper::describe(kept, 0, 16 * k),
+                        b = hopper::describe(step, 0, 16 * k);
+    k == 0 ? hopper::start_product<T, false, false>(scores.blocks[0], a, b)
+           : hopper::start_product<T, false, true>(scores.blocks[0], a, b);
+  });
+  hopper::commit_products();
+}
+
+// result += weights step
+template <class Result, class T, int kStep, class Step>
+FF_DEVICE void start_group_gathering(Result& result, const Weights<T, kStep>& weights,
+                                     const Step& step) {
+  hopper::pin(result.blocks[0]);
+  hopper::begin_products();
+  unrolled<kStep / 16>([&](int k) {
+    hopper::start_product<T>(result.blocks[0], weights.pairs[k][0],
+                             hopper::describe(step, 16 * k, 0));
+  });
+  hopper::commit_products();
+}
+
 template <class T, int kStep>
 struct Products {
   static constexpr int kWarpRows = 16;
@@ -20,15 +61,8 @@ struct Products {
     if (!kCanGroup || !hopper::has_wgmma()) {
       scores.add_product(kept, threadIdx.x / kWarp * kWarpRows, step);
     } else if constexpr (kCanGroup) {
-      const unsigned top = Kept::kRows == 64 ? 0 : warp_uniform(threadIdx.x / 128 * 64);
-      hopper::begin_products();
-      unrolled<Kept::kCols / 16>([&](int k) {
-        const std::uint64_t a = hopper::describe(kept, top, 16 * k),
-                            b = hopper::describe(step, 0, 16 * k);
-        k == 0 ? hopper::start_product<T, false, false>(scores.blocks[0], a, b)
-               : hopper::start_product<T, false, true>(scores.blocks[0], a, b);
-      });
-      hopper::commit_products();
+      static_assert(Kept::kRows == 64);
+      start_group_scores(scores, kept, step);
     }
   }
 
@@ -38,17 +72,7 @@ struct Products {
     if (!kCanGroup || !hopper::has_wgmma()) {
       result.add_product(weights, step);
     } else if constexpr (kCanGroup) {
-      std::uint32_t left[Step::kRows / 16][1][4];
-      unrolled<Step::kRows / 16>([&](int k) {
-        weights.template as_left_operand<T>(k, left[k]);
-        unrolled<4>([&](int i) { hopper::pin(left[k][0][i]); });
-      });
-      hopper::pin(result.blocks[0]);
-      hopper::begin_products();
-      unrolled<Step::kRows / 16>([&](int k) {
-        hopper::start_product<T>(result.blocks[0], left[k][0], hopper::describe(step, 16 * k, 0));
-      });
-      hopper::commit_products();
+      start_group_gathering(result, Weights<T, kStep>(weights), step);
     }
   }
 

@@ -10,6 +10,22 @@ struct Parameters {
 
 constexpr int kThreads = 256;
 
+// Rows `first`, `first + step` and so on, with several of them on their way at once.
+template <int W, Dtype kKnown>
+FF_DEVICE Pack<W> sum_rows(const Matrix& x, Index first, Index step, Index col) {
+  constexpr int kAtOnce = W == 1 ? 16 : 4;
+  Pack<W> sum = {};
+  FF_ROLLED
+  for (; col < x.cols && first < x.rows; first += kAtOnce * step) {
+    Fetched<W> bits[kAtOnce] = {};
+    unrolled<kAtOnce>([&](int i) {
+      if (first + i * step < x.rows) bits[i] = fetch<W, kKnown>(x, first + i * step, col);
+    });
+    unrolled<kAtOnce>([&](int i) { sum = sum + decode(bits[i], dtype_of<kKnown>(x)); });
+  }
+  return sum;
+}
+
 // A block takes kAcross columns, and its other threads share out the rows.
 template <int kAcross>
 __global__ void __launch_bounds__(kThreads)
@@ -17,15 +33,29 @@ __global__ void __launch_bounds__(kThreads)
   follow_previous_kernel();
   const ColumnSums& sums = parameters.sums[blockIdx.x / parameters.blocks_each];
   const Index first_col = Index{blockIdx.x % parameters.blocks_each} * kAcross;
-  const Index col = first_col + threadIdx.x % kAcross;
-  const float* partials = reinterpret_cast<const float*>(sums.partials.data);
-  Pack<1> sum = {};
-  for (Index row = threadIdx.x / kAcross; col < sums.out.cols && row < sums.partials.rows;
-       row += kThreads / kAcross) {
-    sum[0] += partials[row * sums.partials.row_stride + col];
-  }
+  const Pack<1> sum = sum_rows<1, Dtype::kFloat32>(
+      sums.partials, threadIdx.x / kAcross, kThreads / kAcross, first_col + threadIdx.x % kAcross);
   store_partials<kThreads, kAcross>(sum, reinterpret_cast<float*>(shared_memory()), sums.out, 0,
                                     first_col);
+}
+
+struct FirstStage {
+  Matrix x, partials;
+  unsigned strips;
+};
+
+// A warp spans a strip of columns, and the blocks that share the strip have a row of partials each.
+template <int W>
+__global__ void __launch_bounds__(kThreads) partial_sums(const __grid_constant__ FirstStage stage) {
+  follow_previous_kernel();
+  constexpr int kWarps = kThreads / kWarp;
+  const Index first_col = Index{blockIdx.x % stage.strips} * kWarp * W,
+              part = blockIdx.x / stage.strips;
+  const Pack<W> sum =
+      sum_rows<W, kAny>(stage.x, part * kWarps + threadIdx.x / kWarp, stage.partials.rows * kWarps,
+                        first_col + threadIdx.x % kWarp * W);
+  store_partials<kThreads, kWarp>(sum, reinterpret_cast<float*>(shared_memory()), stage.partials,
+                                  part, first_col);
 }
 
 template <int kAcross>
@@ -41,6 +71,19 @@ ColumnSums::ColumnSums(const Matrix& out, Index partial_rows, Context& context) 
   if (!out) return;
   char* memory = reinterpret_cast<char*>(context.scratch(partial_rows * out.cols));
   partials = {memory, Dtype::kFloat32, partial_rows, out.cols, out.cols, 1};
+}
+
+void run(const SumOfRows& args, Context& context) {
+  const bool wide = is_packable(args.x);
+  const Index strips = ceil_div(args.x.cols, kWarp * (wide ? kWide : 1));
+  if (strips == 0) return;
+  const ColumnSums sums(
+      args.out, min(ceil_div(args.x.rows, 32), ceil_div(4 * context.card.multiprocessors, strips)),
+      context);
+  launch(wide ? partial_sums<kWide> : partial_sums<1>, strips * sums.partials.rows, kThreads,
+         kThreads * sizeof(Pack<kWide>), FirstStage{args.x, sums.partials, unsigned(strips)},
+         context);
+  finish(sums, {}, context);
 }
 
 void finish(const ColumnSums& first, const ColumnSums& second, Context& context) {

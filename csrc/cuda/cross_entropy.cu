@@ -14,12 +14,12 @@ __global__ void __launch_bounds__(kLargestTeam)
   const bool is_ignored = target == args.ignore_index;
   const bool counts = !is_ignored && target >= 0 && target < cols;
   const float instead = is_ignored ? 0 : kNotANumber;
-  const Team<W, true> readers(counts, cols), writers(bool(args.grad), cols);
+  const Team<Rows<W, true>> readers(counts, cols), writers(bool(args.grad), cols);
 
   // Calls body(first column, logits, class weights), with a chunk's loads in flight together.
-  const auto each_pack = [&](const Team<W, true>& team, auto body) {
+  const auto each_pack = [&](const Team<Rows<W, true>>& team, auto body) {
     team.each_chunk([&](Index first) {
-      Fetched<W> bits[kPacks<W, true>];
+      Fetched<W> bits[Rows<W, true>::kPacks];
       team.each_pack(first, [&](int p, Index col) {
         bits[p] = counts ? fetch<W>(args.logits, row, col) : Fetched<W>{};
       });

@@ -81,19 +81,20 @@ class Finisher {
   typename Place::Bits bias_, gate_, residual_;
 };
 
-// Stores the gradients that follow from read(), and returns that of the pre-activation.
+// Stores the gradients that follow from read(), and returns that of the pre-activation. The caller
+// fetches that, so that it can do so early.
 template <class Place, class Read>
 FF_DEVICE Pack<Place::kSize> differentiate(const ActivationBackward& args, const Place& place,
-                                           Read read) {
-  typename Place::Bits pre = place.fetch(args.pre_activation), gate_bits;
+                                           const typename Place::Bits& pre, Read read) {
+  typename Place::Bits gate_bits;
   if (args.gate) gate_bits = place.fetch(args.gate);
-  const Pack<Place::kSize> grad = read();
   Pack<Place::kSize> values, slopes;
-  activate(
-      args.activation, place.decode(pre, args.pre_activation),
-      [&](int i, float value, float slope) { values[i] = value, slopes[i] = grad[i] * slope; });
+  activate(args.activation, place.decode(pre, args.pre_activation),
+           [&](int i, float value, float slope) { values[i] = value, slopes[i] = slope; });
   if (args.dropout)
     place.each_kept(args.dropout, [&](int i, float kept) { values[i] *= kept, slopes[i] *= kept; });
+  const Pack<Place::kSize> grad = read();
+  slopes = slopes * grad;
   if (args.gate) {
     if (args.grad_gate) place.store(args.grad_gate, grad * values);
     const Pack<Place::kSize> gate = place.decode(gate_bits, args.gate);

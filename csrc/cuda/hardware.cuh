@@ -59,6 +59,15 @@ FF_DEVICE uint4 read_chunk(const void* global) {
   return bits;
 }
 
+// Given a branch, nvcc would move the work for `bits` into it, and a lone warp would wait at each.
+FF_DEVICE void write_chunk(bool is_wanted, void* global, uint4 bits) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          global),
+      "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "r"(int{is_wanted})
+      : "memory");
+}
+
 // Within 2 ulp, with subnormal results flushed to zero. The host never calls these two.
 __host__ FF_DEVICE float fast_exp2(float x) {
 #ifdef __CUDA_ARCH__

@@ -34,7 +34,12 @@ struct HiddenBackward {
   ActivationBackward epilogue;
 };
 
+struct SumOfRows {
+  Matrix x, out;
+};
+
 // Any card runs these.
+void run(const SumOfRows& args, Context& context);
 void run(const SoftmaxForward& args, Context& context);
 void run(const SoftmaxBackward& args, Context& context);
 void run(const AddNormForward& args, Context& context);

@@ -4,6 +4,7 @@
 
 #include "cuda/column_sums.cuh"
 #include "cuda/epilogue.cuh"
+#include "cuda/hopper/descriptors.cuh"
 #include "cuda/hopper/products.h"
 #include "cuda/linear_few_rows.h"
 #include "cuda/warp_product.cuh"
@@ -137,7 +138,10 @@ __global__ void __launch_bounds__(kThreads)
     Pack<W> grad_bias = {};
     each_pack<B, W>(
         sums, corner, epilogue.grad_pre, [&](const Pack<W>& grad, Index row, Index col) {
-          grad_bias = grad_bias + differentiate(epilogue, InRow<W>{row, col}, [&] { return grad; });
+          const InRow<W> place{row, col};
+          grad_bias =
+              grad_bias + differentiate(epilogue, place, place.fetch(epilogue.pre_activation),
+                                        [&] { return grad; });
         });
     if (!parameters.grad_bias) return;
     __syncthreads();  // the threads' sums take the place of the tile
@@ -175,10 +179,7 @@ bool suits_hopper(const Card& card, const Matrix& x, const Matrix& weight,
   const auto is_usual = [&](const Matrix& m) {
     return !m || (m.dtype == x.dtype && is_packable(m) && max(m.rows, m.cols) <= 1 << 30);
   };
-  const auto suits_tma = [&](const Matrix& m) {
-    return is_usual(m) && min(m.rows, m.cols) > 0 && (m.rows == 1 || m.row_stride >= m.cols);
-  };
-  return hopper::is_enabled && card.generation == 9 && suits_tma(x) && suits_tma(weight) &&
+  return hopper::runs_on(card) && hopper::suits_tma(x) && hopper::suits_tma(weight) &&
          std::ranges::all_of(others, is_usual);
 }
 #endif
@@ -188,10 +189,10 @@ bool suits_hopper(const Card& card, const Matrix& x, const Matrix& weight,
 void run(const Linear& args, Context& context) {
   const std::span projections(args.projections, args.count);
   for (const Projection& projection : projections) check_operands(args.x, projection.weight);
-  if (has_few_rows(args)) return run_few_rows(args, context);
 #ifdef FF_HOPPER
   const bool by_depth = projections[0].weight.col_stride != 1;
-  if (std::ranges::all_of(projections, [&](const Projection& projection) {
+  if (!beats_any_tile(args, context.card) &&
+      std::ranges::all_of(projections, [&](const Projection& projection) {
         const Epilogue& e = projection.epilogue;
         return suits_hopper(context.card, args.x,
                             by_depth ? projection.weight.transposed() : projection.weight,
@@ -200,6 +201,7 @@ void run(const Linear& args, Context& context) {
     return hopper::run(args, context);
   }
 #endif
+  if (has_few_rows(args)) return run_few_rows(args, context);
   ForwardParameters parameters{args.x, {}, true};
   Index cols = 0;
   for (int i = 0; i < args.count; ++i) {

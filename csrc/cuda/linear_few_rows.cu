@@ -108,6 +108,11 @@ bool has_few_rows(const Linear& args) {
   return args.x.rows <= 32 && is_packable(args.x) && outputs_of(args) <= 1 << 30;
 }
 
+bool beats_any_tile(const Linear& args, const Card& card) {
+  return has_few_rows(args) &&
+         (args.x.rows <= kRows || outputs_of(args) <= 8 * card.multiprocessors);
+}
+
 void run_few_rows(const Linear& args, Context& context) {
   const bool is_narrow =
       ceil_div(args.x.rows, kRows) * outputs_of(args) <= 8 * context.card.multiprocessors;

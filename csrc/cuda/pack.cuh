@@ -1,9 +1,10 @@
 // Moving W neighbouring elements between memory and a thread's floats. W is 8, as 128-bit accesses,
 // where every operand allows that, and 1 for any other strides.
 //
-// The dtype is a run-time value. Its branches are uniform, and cost a kernel that waits for memory
-// nothing; one kernel then serves every mix of dtypes.
+// The dtype is a run-time value, so that one kernel serves every mix of dtypes.
 #pragma once
+
+#include <algorithm>
 
 #include "common/dropout.h"
 #include "cuda/launch.cuh"
@@ -64,6 +65,30 @@ inline constexpr Dtype kDtype = std::is_same_v<T, float>    ? Dtype::kFloat32
                                 : std::is_same_v<T, __half> ? Dtype::kFloat16
                                                             : Dtype::kBFloat16;
 
+// In half precision an H100 has about 30 instructions for each element that its memory moves, and
+// the branches on dtypes would use them up. So a kernel may be compiled for one dtype, or else for
+// kAny.
+inline constexpr Dtype kAny = Dtype::kAbsent;
+
+template <Dtype kKnown>
+FF_DEVICE Dtype dtype_of(const Matrix& m) {
+  return kKnown == kAny ? m.dtype : kKnown;
+}
+
+// Calls body.operator()<kKnown>() with the half-precision dtype that all these have, if there is
+// one.
+template <bool kIsWorthIt, class Body>
+void with_known_dtype(std::initializer_list<Matrix> operands, Body body) {
+  if constexpr (kIsWorthIt) {
+    const auto are_all = [&](Dtype dtype) {
+      return std::ranges::all_of(operands, [&](const Matrix& m) { return !m || m.dtype == dtype; });
+    };
+    if (are_all(Dtype::kBFloat16)) return body.template operator()<Dtype::kBFloat16>();
+    if (are_all(Dtype::kFloat16)) return body.template operator()<Dtype::kFloat16>();
+  }
+  body.template operator()<kAny>();
+}
+
 template <class T>
 FF_DEVICE std::uint32_t to_pair(float low, float high) {
   if constexpr (std::is_same_v<T, __half>) {
@@ -93,9 +118,9 @@ FF_DEVICE char* address(const Matrix& m, Index row, Index col, int size) {
 }
 
 // Not for bool.
-template <int W>
+template <int W, Dtype kKnown = kAny>
 FF_DEVICE Fetched<W> fetch(const Matrix& m, Index row, Index col) {
-  const bool is_float = m.dtype == Dtype::kFloat32;
+  const bool is_float = dtype_of<kKnown>(m) == Dtype::kFloat32;
   const char* at = address<W>(m, row, col, is_float ? 4 : 2);
   if constexpr (W == 1) {
     return {is_float ? *reinterpret_cast<const std::uint32_t*>(at)
@@ -139,16 +164,16 @@ FF_DEVICE Fetched<W> encode(const Pack<W>& pack, Dtype dtype) {
   return bits;
 }
 
-template <int W>
+template <int W, Dtype kKnown = kAny>
 FF_DEVICE Pack<W> load(const Matrix& m, Index row, Index col) {
-  return decode(fetch<W>(m, row, col), m.dtype);
+  return decode(fetch<W, kKnown>(m, row, col), dtype_of<kKnown>(m));
 }
 
-template <int W>
+template <int W, Dtype kKnown = kAny>
 FF_DEVICE void store(const Matrix& m, Index row, Index col, const Pack<W>& pack) {
-  const bool is_float = m.dtype == Dtype::kFloat32;
+  const bool is_float = dtype_of<kKnown>(m) == Dtype::kFloat32;
   char* at = address<W>(m, row, col, is_float ? 4 : 2);
-  const Fetched<W> bits = encode(pack, m.dtype);
+  const Fetched<W> bits = encode(pack, dtype_of<kKnown>(m));
   const std::uint32_t* words = bits.words;
   if constexpr (W > 1) {
     *reinterpret_cast<uint4*>(at) = {words[0], words[1], words[2], words[3]};

@@ -47,17 +47,19 @@ struct InPatch {
         col(left + own_col()),
         rows_left(col < result.cols ? int(result.rows) - row : 0) {}
 
-  static FF_DEVICE Pack<kSize> read(const Tile<T, 16, 64>& patch) {
+  static FF_DEVICE Bits read(const Tile<T, 16, 64>& patch) {
     Bits bits;
     unrolled<kPacks>([&](int p) {
       bits.packs[p] = *reinterpret_cast<const uint4*>(patch.at(own_row() + 4 * p, own_col()));
     });
-    return decode(bits, {});
+    return bits;
   }
 
   FF_DEVICE Bits fetch(const Matrix& m) const {
     Bits bits = {};
-    each_pack(m, [&](int p, const uint4* from) { bits.packs[p] = *from; });
+    each_pack(m, [&](int p, bool exists, const uint4* from) {
+      if (exists) bits.packs[p] = *from;
+    });
     return bits;
   }
 
@@ -73,11 +75,20 @@ struct InPatch {
   }
 
   FF_DEVICE void store(const Matrix& m, const Pack<kSize>& values) const {
-    const Fetched<kSize> bits = encode(values, kDtype<T>);
-    each_pack(m, [&](int p, uint4* to) {
-      *to = {bits.words[4 * p], bits.words[4 * p + 1], bits.words[4 * p + 2],
-             bits.words[4 * p + 3]};
+    store(m, encode(values));
+  }
+  FF_DEVICE void store(const Matrix& m, const Bits& bits) const {
+    each_pack(m, [&](int p, bool exists, uint4* to) { write_chunk(exists, to, bits.packs[p]); });
+  }
+
+  static FF_DEVICE Bits encode(const Pack<kSize>& values) {
+    const Fetched<kSize> fetched = cuda::encode(values, kDtype<T>);
+    Bits bits;
+    unrolled<kPacks>([&](int p) {
+      const std::uint32_t* words = fetched.words + 4 * p;
+      bits.packs[p] = {words[0], words[1], words[2], words[3]};
     });
+    return bits;
   }
 
   template <class Body>
@@ -96,9 +107,8 @@ struct InPatch {
   FF_DEVICE void each_pack(const Matrix& m, Body body) const {
     char* first = address<kWide>(m, row, col, sizeof(T));
     const Index step = 4 * m.row_stride * sizeof(T);
-    unrolled<kPacks>([&](int p) {
-      if (4 * p < rows_left) body(p, reinterpret_cast<uint4*>(first + p * step));
-    });
+    unrolled<kPacks>(
+        [&](int p) { body(p, 4 * p < rows_left, reinterpret_cast<uint4*>(first + p * step)); });
   }
 };
 

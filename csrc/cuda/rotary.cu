@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kThreads = 128;
 
-template <int W>
+template <int W, Dtype kKnown>
 __global__ void __launch_bounds__(kThreads) rotary(const __grid_constant__ Rotary args) {
   follow_previous_kernel();
   const int half = args.cos.cols / 2;
@@ -21,32 +21,35 @@ __global__ void __launch_bounds__(kThreads) rotary(const __grid_constant__ Rotar
     float squares = 0;
     FF_ROLLED
     for (int col = threadIdx.x * W; col < end; col += blockDim.x * W) {
-      const Pack<W> a = load<W>(args.x, row, first + col),
-                    b = load<W>(args.x, row, first + half + col);
+      const Pack<W> a = load<W, kKnown>(args.x, row, first + col),
+                    b = load<W, kKnown>(args.x, row, first + half + col);
       unrolled<W>([&](int i) { squares += a[i] * a[i] + b[i] * b[i]; });
     }
-    factor = 1 / sqrtf(Team<W, false>::sum(squares) / (2 * half) + args.eps);
+    factor = 1 / sqrtf(Team<Rows<W, false>>::sum(squares) / (2 * half) + args.eps);
   }
 
   const Index position = row % args.cos.rows;
   FF_ROLLED
   for (int col = threadIdx.x * W; col < end; col += blockDim.x * W) {
-    Pack<W> x[2], sin[2];
+    Pack<W> x[2], cos[2], sin[2];
     unrolled<2>([&](int side) {
-      x[side] = load<W>(args.x, row, first + side * half + col);
-      sin[side] = load<W>(args.sin, position, side * half + col);
+      x[side] = load<W, kKnown>(args.x, row, first + side * half + col);
+      cos[side] = load<W, kKnown>(args.cos, position, side * half + col);
+      sin[side] = load<W, kKnown>(args.sin, position, side * half + col);
+    });
+    unrolled<2>([&](int side) {
       if (!args.weight) return;
-      const Pack<W> weight = load<W>(args.weight, 0, side * half + col);
+      const Pack<W> weight = load<W, kKnown>(args.weight, 0, side * half + col);
       unrolled<W>([&](int i) { x[side][i] *= factor * (weight[i] + args.weight_offset); });
     });
     unrolled<2>([&](int side) {
-      Pack<W> out = load<W>(args.cos, position, side * half + col);
+      Pack<W> out;
       unrolled<W>([&](int i) {
         const float b_to_a = -sin[0][i], a_to_b = sin[1][i];
-        out[i] =
-            x[side][i] * out[i] + x[1 - side][i] * (side == args.is_transposed ? b_to_a : a_to_b);
+        out[i] = x[side][i] * cos[side][i] +
+                 x[1 - side][i] * (side == args.is_transposed ? b_to_a : a_to_b);
       });
-      store(args.out, row, first + side * half + col, out);
+      store<W, kKnown>(args.out, row, first + side * half + col, out);
     });
   }
 }
@@ -60,8 +63,10 @@ void run(const Rotary& args, Context& context) {
       half % kWide == 0 && are_packable(args.x, args.cos, args.sin, args.weight, args.out);
   int team = 1;
   while (team < kWarp && team * (wide ? kWide : 1) < half) team *= 2;
-  launch(wide ? rotary<kWide> : rotary<1>, ceil_div(heads, kThreads / team),
-         dim3(team, kThreads / team), 0, args, context);
+  with_known_dtype<true>({args.x, args.cos, args.sin, args.weight, args.out}, [&]<Dtype kKnown>() {
+    launch(wide ? rotary<kWide, kKnown> : rotary<1, kAny>, ceil_div(heads, kThreads / team),
+           dim3(team, kThreads / team), 0, args, context);
+  });
 }
 
 }  // namespace ff::cuda

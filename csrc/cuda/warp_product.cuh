@@ -112,17 +112,29 @@ struct WarpMatrix {
     if constexpr (std::is_same_v<T, float>) {
       FF_ROLLED
       for (int member = 0; member < 4; ++member) {
+        float left[kDepth / 4][kOwnRows];
         unrolled<kDepth / 4>([&](int k) {
-          float left[kOwnRows];
-          unrolled<kOwnRows>([&](int r) { left[r] = __shfl_sync(kAllLanes, a(r, k), member, 4); });
-          const unsigned offset = B::offset(member * 2 + k % 2, col(0));
-          unrolled<kOwnCols / 2>([&](int n) {
-            const float2 right =
-                *reinterpret_cast<const float2*>(b.in_block(k / 2 * 8, n * 8, offset));
+          unrolled<kOwnRows>(
+              [&](int r) { left[k][r] = __shfl_sync(kAllLanes, a(r, k), member, 4); });
+        });
+        unrolled<kOwnCols / 2>([&](int n) {
+          // Terms are summed in runs, because one long chain of them would round more than torch.
+          // Runs of two would gain nothing, and come where there are no registers to spare.
+          constexpr bool kHasRuns = kDepth > 8;
+          float2 runs[kOwnRows] = {};
+          if (!kHasRuns)
+            unrolled<kOwnRows>(
+                [&](int r) { runs[r] = {(*this)(r, 2 * n), (*this)(r, 2 * n + 1)}; });
+          unrolled<kDepth / 4>([&](int k) {
+            const float2 right = *reinterpret_cast<const float2*>(
+                b.in_block(k / 2 * 8, n * 8, B::offset(member * 2 + k % 2, col(0))));
             unrolled<kOwnRows>([&](int r) {
-              (*this)(r, 2 * n) += left[r] * right.x;
-              (*this)(r, 2 * n + 1) += left[r] * right.y;
+              runs[r] = {runs[r].x + left[k][r] * right.x, runs[r].y + left[k][r] * right.y};
             });
+          });
+          unrolled<kOwnRows>([&](int r) {
+            (*this)(r, 2 * n) = kHasRuns ? (*this)(r, 2 * n) + runs[r].x : runs[r].x;
+            (*this)(r, 2 * n + 1) = kHasRuns ? (*this)(r, 2 * n + 1) + runs[r].y : runs[r].y;
           });
         });
       }

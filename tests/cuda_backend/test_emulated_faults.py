@@ -17,7 +17,7 @@ SYNCHRONISATIONS = [
     (path.name, number)
     for path in sorted((TESTS.parent / "csrc" / "cuda").rglob("*.cu*"))
     for number, line in enumerate(path.read_text().splitlines(), 1)
-    if re.search(r"(__sync(threads|warp)|wait_for_\w+<.*>|_cluster)\(\);|\.wait\(parity", line)
+    if re.search(r"(__sync(threads|warp)|wait_for_\w+<.*>|_cluster)\(\);|\.wait\(place", line)
     and "implied" not in line
 ]
 
@@ -39,6 +39,8 @@ WORKLOADS = [
     (ff.attention, [(1, 1, 70, 16), (1, 1, 0, 16), (1, 1, 0, 16)]),
     (partial(ff.linear, activation="relu"), [(5, 200), (24, 200)]),
     (on_hopper(ff.attention), [(1, 1, 70, 16)] * 3),
+    (on_hopper(ff.attention), [(1, 1, 70, 16)] * 3 + [(70,)]),
+    (on_hopper(ff.attention), [(1, 2, 450, 16)] * 3),
     (on_hopper(ff.linear), [(70, 72), (72, 72)]),
     (on_hopper(ff.linear), [(1100, 456), (136, 456)]),
 ]

@@ -65,12 +65,12 @@ def test_the_intended_instructions(instructions):
         elif re.search("(rotary|cross_entropy)ILi8E", name):
             assert uses(found, r"LDG\.E\.128"), name
             assert uses(found, r"STG\.E\.128"), name
-        elif re.search(r"(softmax|norm|activation)_\w+wardILi8E", name):
+        elif re.search(r"(softmax|norm|activation)_\w+ward\w*?ILi8E", name):
             assert uses(found, r"LDG\.E\.128"), name
             assert uses(found, r"STG\.E\.128"), name
             assert "activation" in name or uses(found, "SHFL.BFLY"), name
             counts[architecture][1] += 1
-    assert set(map(tuple, counts.values())) == {(43, 14)}
+    assert set(map(tuple, counts.values())) == {(43, 54)}
 
 
 @pytest.mark.skipif(bool(cuda_library.hopper_absence()), reason="they are not built")
@@ -81,6 +81,15 @@ def test_hoppers_products_use_wgmma_and_tma(instructions):
         for intended in (r"HGMMA\.64x\d+x16\.F32", "UTMALDG.*MULTICAST", "STSM", r"STG\.E\.128"):
             assert uses(found, intended), intended
     assert sum(uses(found, "USETMAXREG") for found in kernels) == 10
+
+
+@pytest.mark.skipif(bool(cuda_library.hopper_absence()), reason="it is not built")
+def test_hoppers_attention_uses_wgmma_and_tma(instructions):
+    kernels = [found for (_, name), found in instructions.items() if "Banding" in name]
+    assert len(kernels) == 8
+    for found in kernels:
+        for intended in (r"HGMMA\.64x\d+x16\.F32", "UTMALDG.4D", "USETMAXREG", r"STG\.E\.128"):
+            assert uses(found, intended), intended
 
 
 def test_every_kernel_that_may_start_early_waits(instructions):

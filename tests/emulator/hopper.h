@@ -16,6 +16,10 @@ struct GroupProduct {
   std::uint32_t registers[4];
 };
 
+struct Corner {
+  int sample, head, row, col;
+};
+
 void start_product(const GroupProduct& product);
 void commit_products();
 void finish_products(int pending_commits);
@@ -24,7 +28,7 @@ void initialize_barrier(const void* barrier, int arrivals);
 void arrive(const void* barrier, int expected_bytes);
 void wait_for_phase(const void* barrier, int parity);
 void start_box(const void* barrier, void* to, std::uint32_t address, const CUtensorMap& map,
-               int row, int col);
+               Corner corner);
 // The barriers that are known by a number. The last one spans the cluster.
 inline constexpr int kClusterBarrier = 16;
 void join_numbered(int barrier, int threads, bool waits);

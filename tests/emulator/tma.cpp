@@ -13,7 +13,7 @@ namespace {
 // What a CUtensorMap holds here.
 struct Map {
   const char* data;
-  std::int64_t rows, cols, row_bytes;
+  std::int64_t samples, heads, rows, cols, sample_bytes, head_bytes, row_bytes;
   int box_rows;
 };
 
@@ -21,7 +21,7 @@ struct Box {
   char* to;
   std::uint32_t address;
   Map map;
-  int row, col;
+  Corner corner;
 };
 
 struct Barrier {
@@ -47,14 +47,18 @@ Barrier& barrier_at(const void* address) {
 }
 
 void land(const Box& box) {
-  std::memset(box.to, 0, box.map.box_rows * 128);
-  for (int row = 0; row < box.map.box_rows && box.row + row < box.map.rows; ++row) {
-    for (int col = 0; col < 64 && box.col + col < box.map.cols; col += 8) {
+  const auto& [sample, head, top, left] = box.corner;
+  const Map& map = box.map;
+  std::memset(box.to, 0, map.box_rows * 128);
+  if (sample >= map.samples || head >= map.heads) return;
+  const char* matrix = map.data + sample * map.sample_bytes + head * map.head_bytes;
+  for (int row = 0; row < map.box_rows && top + row < map.rows; ++row) {
+    for (int col = 0; col < 64 && left + col < map.cols; col += 8) {
       const std::uint32_t plain = box.address + row * 128 + 2 * col,
                           swizzled = plain ^ (plain >> 7 & 7) << 4;
       std::memcpy(box.to + (swizzled - box.address),
-                  box.map.data + (box.row + row) * box.map.row_bytes + 2 * (box.col + col),
-                  2 * std::min<std::int64_t>(8, box.map.cols - box.col - col));
+                  matrix + (top + row) * map.row_bytes + 2 * (left + col),
+                  2 * std::min<std::int64_t>(8, map.cols - left - col));
     }
   }
 }
@@ -63,14 +67,26 @@ CUresult encode(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, voi
                 const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                 const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || rank != 2 ||
+  const auto size = [&](cuuint32_t axis) { return std::int64_t(axis < rank ? sizes[axis] : 1); };
+  const auto bytes = [&](cuuint32_t axis) {
+    return std::int64_t(axis < rank ? strides[axis - 1] : 0);
+  };
+  if (type != CU_TENSOR_MAP_DATA_TYPE_UINT16 || (rank != 2 && rank != 4) ||
       swizzle != CU_TENSOR_MAP_SWIZZLE_128B ||
-      (reinterpret_cast<std::uintptr_t>(data) | strides[0]) % 16 || sizes[0] == 0 ||
-      sizes[1] == 0 || strides[0] < 2 * sizes[0] || box[0] != 64 || box[1] > 256) {
+      (reinterpret_cast<std::uintptr_t>(data) | bytes(1) | bytes(2) | bytes(3)) % 16 ||
+      std::min({size(0), size(1), size(2), size(3)}) == 0 || bytes(1) < 2 * size(0) ||
+      box[0] != 64 || box[1] > 256) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  const Map own{static_cast<char*>(data), std::int64_t(sizes[1]), std::int64_t(sizes[0]),
-                std::int64_t(strides[0]), int(box[1])};
+  const Map own{static_cast<char*>(data),
+                size(3),
+                size(2),
+                size(1),
+                size(0),
+                bytes(3),
+                bytes(2),
+                bytes(1),
+                int(box[1])};
   std::memcpy(map, &own, sizeof own);
   return CUDA_SUCCESS;
 }
@@ -104,8 +120,8 @@ void wait_for_phase(const void* address, int parity) {
 }
 
 void start_box(const void* barrier, void* to, std::uint32_t address, const CUtensorMap& map,
-               int row, int col) {
-  Box box{static_cast<char*>(to), address, {}, row, col};
+               Corner corner) {
+  Box box{static_cast<char*>(to), address, {}, corner};
   std::memcpy(&box.map, &map, sizeof box.map);
   if (address % 128) fail("a box is misaligned");
   std::memset(to, 0xff, box.map.box_rows * 128);

@@ -121,7 +121,9 @@ def test_whole_tiles_masked(randn, hidden):
 
 
 @pytest.mark.parametrize("keys", [43, 200])
-def test_a_row_of_the_lowest_finite_value(randn, keys):
+def test_a_row_of_the_lowest_finite_value(randn, device, keys):
+    if device == "cuda":
+        skip_on_torch("takes that value for minus infinity")
     mask = randn(6, keys).float()
     mask[2] = torch.finfo(torch.float32).min
     check(randn(2, 2, 6, 16), randn(2, 2, keys, 16), randn(2, 2, keys, 16), mask)

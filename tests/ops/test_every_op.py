@@ -8,7 +8,7 @@ import torch
 import eager
 import fusedformer as ff
 from calls import CALLS, WITH_DROPOUT, call, inputs, results
-from conformance import LAYOUTS, arrange, assert_same_answer, conform
+from conformance import LAYOUTS, arrange, assert_same_answer, conform, skip_on_torch
 
 every_op = pytest.mark.parametrize("name", CALLS)
 
@@ -62,6 +62,8 @@ def test_concurrent_callers(device, name):
 @every_op
 @pytest.mark.parametrize("half_input", [False, True])
 def test_autocast_gives_torchs_dtypes(device, name, half_input):
+    if (device, name) == ("cuda", "varlen_attention"):
+        skip_on_torch("for padded sequences rounds otherwise than that for one")
     tensors = inputs(name, device=device)
     if half_input:
         tensors[0] = tensors[0].bfloat16()

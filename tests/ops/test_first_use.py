@@ -13,7 +13,7 @@ import fusedformer as ff
 from calls import CALLS, call, inputs, results
 from conformance import conform
 from fusedformer import backends
-from fusedformer.ops import first_use
+from fusedformer.ops import direct, first_use
 from fusedformer.ops.op import OPS
 
 pytestmark = pytest.mark.filterwarnings("error:fusedformer's")
@@ -146,3 +146,11 @@ def test_a_sample_is_small_and_has_the_callers_widths():
         ((1, 70, 776), False),
         ((258, 776), True),
     ]
+
+
+@on_cuda
+@pytest.mark.parametrize("op", direct._USUAL_CALLS)
+def test_each_op_of_the_layer_loop_is_checked(default, op):
+    with emulated_gpu.as_hopper():
+        assert direct.native_kernels(op, torch.device("cpu"), torch.bfloat16) is not None
+    assert [(use.op, verdict) for use, verdict in first_use.verdicts.items()] == [(op, True)]

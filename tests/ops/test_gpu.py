@@ -35,6 +35,7 @@ def test_a_graph_draws_new_masks_at_each_replay(device, name):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = function(*tensors)
+    torch.cuda.synchronize()  # the capture wrote the old seed, on a stream of its own
     torch.manual_seed(1)
     graph.replay()
     first = out.clone()

@@ -1,7 +1,7 @@
 """The one comparison behind every test of values."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
 import pytest
@@ -95,6 +95,12 @@ def conform(fused, eager, *inputs, frozen=(), layout="contiguous", flash=False):
     if flash and tensors[0].dtype in (torch.float16, torch.bfloat16):
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             by_torch, _ = run(eager, lambda x: x, grads)
+    # SDPA's float32 kernel for GPUs misses the rule itself. What calls it is held to its error.
+    if backends.forced == "torch" and tensors[0].is_cuda and tensors[0].dtype is torch.float32:
+        with suppress(RuntimeError):  # it refuses some layouts
+            for name, own in run(eager, lambda x: x, grads)[0].items():
+                if largest_error(own, exact[name]) > largest_error(rounded[name], exact[name]):
+                    rounded[name] = own
     for name in actual:
         is_relaxed = name in by_torch and name.startswith("gradient")
         allowed = 2 * largest_error(by_torch[name], exact[name]) if is_relaxed else 0.0

@@ -32,7 +32,10 @@ def dropout(x, p, seed=None, rows=None, keep=None):
         return x
     if backends.forced == "torch":
         if keep is None:
-            keep = F.dropout(torch.ones_like(x, dtype=torch.float32), p).bool()
+            layout = torch.contiguous_format if x.is_cuda else torch.preserve_format
+            keep = F.dropout(
+                torch.ones_like(x, dtype=torch.float32, memory_format=layout), p
+            ).bool()
         return x * keep / (1 - p or 1)
     if rows is None:
         rows = torch.arange(math.prod(x.shape[:-1]), device=x.device).view(x.shape[:-1])
@@ -48,6 +51,8 @@ def softmax(scores, mask=None, scale=1.0, is_causal=False, dropout_p=0.0):
         )
     if is_causal:
         logits = logits.masked_fill(torch.ones_like(logits, dtype=torch.bool).triu(1), -torch.inf)
+    if scores.is_cuda and torch.is_autocast_enabled("cuda"):
+        return dropout(torch._safe_softmax(logits.float(), -1), dropout_p)
     return dropout(torch._safe_softmax(logits, -1), dropout_p).to(scores.dtype)
 
 
@@ -132,6 +137,9 @@ def add_layer_norm(
     def norm(total):
         # torch takes a bias only of the weight's dtype, which it finds from the weight.
         scale = torch.ones_like(bias) if weight is None and bias is not None else weight
+        is_mixed = scale is not None and scale.dtype.itemsize > total.dtype.itemsize
+        if is_mixed and total.is_cuda and not torch.is_autocast_enabled("cuda"):
+            return norm(total.to(scale.dtype)).to(total.dtype)
         return F.layer_norm(total, total.shape[-1:], scale, bias, eps)
 
     return _add_norm(norm, x, residual, dropout_p, return_sum)

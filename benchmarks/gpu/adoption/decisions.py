@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from benchmarks.gpu.adoption.evidence import Evidence, Row, op_times, table_entry, times
-from benchmarks.gpu.contenders import BACKENDS, FUSED, GRAPHS, HOPPER, HUGGING_FACE, WITHOUT_HOPPER
+from benchmarks.gpu.contenders import BACKENDS, FUSED, GRAPHS, HUGGING_FACE
 from benchmarks.gpu.paths import FLAG_TESTS
 from benchmarks.gpu.results import CUT_SHORT, FAILURES, NOT_REACHED, PASSED, Record
 
@@ -18,7 +18,15 @@ NOISE = 1.05
 FALLBACK = "torch"
 # A stack of layers runs in one call only while "cuda" leads these entries.
 _ONE_CALL_LAYER = {
-    (op, "small") for op in ("linear", "attention", "add_layer_norm", "add_rms_norm")
+    (op, "small")
+    for op in (
+        "linear",
+        "attention",
+        "varlen_attention",
+        "rotary",
+        "add_layer_norm",
+        "add_rms_norm",
+    )
 }
 
 
@@ -87,22 +95,10 @@ def _ranking(evidence: Evidence, op: str, rows: list[Row]) -> list[str] | None:
 
 
 def flags(evidence: Evidence) -> dict[str, Decision]:
-    hopper_ratios = [
-        *_model_ratios(evidence, "inference", FUSED, WITHOUT_HOPPER),
-        *_model_ratios(evidence, "training", FUSED, WITHOUT_HOPPER),
-        *_hopper_op_ratios(evidence),
-    ]
     graph_ratios = list(_model_ratios(evidence, "inference", GRAPHS, FUSED))
     return {
         "cuda_graphs": _decide(
             evidence, "cuda_graphs", evidence.checks(op="graphs"), [GRAPHS], graph_ratios
-        ),
-        "hopper_products": _decide(
-            evidence,
-            "hopper_products",
-            evidence.checks(backend="hopper"),
-            [FUSED, HOPPER],
-            hopper_ratios,
         ),
     }
 
@@ -145,17 +141,6 @@ def _model_ratios(evidence: Evidence, stage: str, flagged: str, plain: str) -> I
         found = times(row, "wall_ms")
         if flagged in found and plain in found:
             yield found[flagged] / found[plain]
-
-
-def _hopper_op_ratios(evidence: Evidence) -> Iterator[float]:
-    """The flag overrides the backend table, so it has to match the best of the backends.
-
-    Small calls are left to the models, where no backend is forced on either side.
-    """
-    for row in evidence.rows("ops").values():
-        entry, found = table_entry(row), op_times(row)
-        if entry and entry[1] == "half" and HOPPER in found and FALLBACK in found:
-            yield found[HOPPER] / min(found[name] for name in BACKENDS if name in found)
 
 
 def better_tiles(evidence: Evidence) -> Iterator[tuple[str, str, list[int] | None]]:

@@ -83,7 +83,7 @@ def models(evidence: Evidence, stage: str) -> str:
 
 
 def ops(evidence: Evidence) -> str:
-    ours, cells = (*contenders.BACKENDS, contenders.HOPPER), []
+    ours, cells = contenders.BACKENDS, []
     for load, row in evidence.rows("ops").items():
         found = op_times(row)
         peer = min(found.keys() - set(ours), key=found.__getitem__, default=None)

@@ -175,7 +175,7 @@ class Models:
 
     def _uncompiled_contenders(self, load: Workload) -> Iterator[str]:
         yield from (contenders.FUSED, contenders.HUGGING_FACE)
-        if self._has_hopper_products and load.model == BERT:
+        if self._has_hopper_products and load.model == BERT and not self.training:
             yield contenders.WITHOUT_HOPPER
         if not self.training and load.model == BERT:
             if sum(load.lengths) <= _MOST_TOKENS_IN_A_GRAPH:

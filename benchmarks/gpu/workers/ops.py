@@ -48,9 +48,6 @@ def cases(worker: Worker) -> Iterator[Case]:
 
 def _quick_contenders(load: Workload, worker: Worker) -> Iterator[str]:
     yield from (name for name in contenders.BACKENDS if name != "cublas" or load.op in _PRODUCTS)
-    has_hopper = cuda_library.runs_hopper_products(torch.device(worker.device))
-    if has_hopper and load.op in _PRODUCTS:
-        yield contenders.HOPPER
     yield contenders.EAGER
 
 
@@ -118,7 +115,7 @@ def _setting(name: str, rehearse: bool) -> AbstractContextManager[Any]:
         return ff.backend("cpu" if rehearse and name in _NEED_NVCC else name)
     if name in _SDPA_KERNELS:
         return sdpa_kernel(_SDPA_KERNELS[name])
-    return ff.hopper_products() if name == contenders.HOPPER else nullcontext()
+    return nullcontext()
 
 
 def _step(function: Callable[..., Any], inputs: list[Tensor], training: bool) -> Step:

@@ -9,6 +9,11 @@ namespace ff::cuda::hopper {
 // For boxes of `rows` by 64 half-precision elements, which arrive in the order of a Tile's panel,
 // with zeros beyond the matrix's edges.
 CUtensorMap map_of(const Matrix& matrix, int rows);
+CUtensorMap map_of(const MatrixGrid& grid, int rows);
+
+// Whether those can describe it.
+bool suits_tma(const Matrix& matrix);
+bool suits_tma(const MatrixGrid& grid);
 
 // For the block of a tile whose corner is (top, left).
 template <class Tile>

@@ -90,14 +90,26 @@ FF_DEVICE void start_product(float (&sums)[N][4], const std::uint32_t (&a)[4], s
 #undef FF_INPUTS
 }
 
-// The inverse of load_matrices. Given a branch, the compiler would index the registers in memory.
-FF_DEVICE void store_matrices(bool is_wanted, void* row, const std::uint32_t* from) {
+// The inverse of load_matrices.
+FF_DEVICE void store_matrices(void* row, const std::uint32_t* from) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %5, 0;"
-      "@p stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4}; }" ::"r"(
-          shared_address(row)),
-      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]), "r"(int{is_wanted})
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
       : "memory");
+}
+
+// Calls body(index) with a constant below N. Were the branches alike, the compiler would merge
+// them, and index an array in memory and not in registers.
+template <int N, class Body>
+FF_DEVICE void choose(int index, Body body) {
+  if constexpr (N == 1) {
+    body(0);
+  } else if (index == N - 1) {
+    body(N - 1);
+    asm volatile("// %0" ::"n"(N));
+  } else {
+    choose<N - 1>(index, body);
+  }
 }
 
 // For each thread of the calling group.
@@ -128,6 +140,11 @@ FF_DEVICE void prefetch_box(const CUtensorMap& map, int row, int col) {
                : "memory");
 }
 
+// After ordinary accesses to shared memory that TMA will overwrite.
+FF_DEVICE void order_before_copies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 FF_DEVICE void synchronize_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -150,6 +167,14 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
+  }
+  // Once for all lanes.
+  FF_DEVICE void arrive_as_warp() {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            address()),
+        "r"(threadIdx.x % 32)
+        : "memory");
   }
   FF_DEVICE void arrive_in_block(int rank, bool arrives) {
     asm volatile(
@@ -184,6 +209,15 @@ class Barrier {
     }
 #undef FF_COPY
 #undef FF_INPUTS
+  }
+  // The same for a grid of matrices.
+  FF_DEVICE void start_copy(const void* to, const CUtensorMap& map, int sample, int head, int row,
+                            int col) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+        "l"(&map), "r"(col), "r"(row), "r"(head), "r"(sample), "r"(address())
+        : "memory");
   }
 
  private:

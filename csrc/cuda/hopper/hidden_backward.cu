@@ -18,29 +18,40 @@ struct Backward {
   using Place = InPatch<typename B::T>;
 
   const Parameters& parameters;
-  Pack<kWide> grad_bias = {};
 
   FF_DEVICE void begin(Corner corner) const {
     prefetch_tile<B>(parameters.epilogue.pre_activation, corner);
     prefetch_tile<B>(parameters.epilogue.gate, corner);
   }
 
-  template <class Read>
-  FF_DEVICE void finish(Corner corner, int top, int left, Read read) {
-    const Place place(parameters.epilogue.grad_pre, top, left);
-    const auto grad_pre = differentiate(parameters.epilogue, place, read);
-    if (!parameters.grad_bias) return;
-    // Beyond the last row the product is zero.
-    unrolled<Place::kSize>([&](int i) { grad_bias[i % kWide] += grad_pre[i]; });
-    if (top - corner.row < B::kRows - 64) return;
+  FF_DEVICE void finish(const Patches<B>& patches) const {
+    const ActivationBackward& epilogue = parameters.epilogue;
+    const auto place = [&](int index) { return patches.place(epilogue.grad_pre, index); };
+    Pack<kWide> grad_bias = {};
+    auto next = place(0).fetch(epilogue.pre_activation);
+    FF_ROLLED
+    for (int index = 0; index < B::kPatches; ++index) {
+      const auto pre = next;
+      if (index + 1 < B::kPatches) next = place(index + 1).fetch(epilogue.pre_activation);
+      const auto grad_pre =
+          differentiate(epilogue, place(index), pre, [&] { return patches.values(index); });
+      if (!parameters.grad_bias) continue;
+      // Beyond the last row the product is zero.
+      unrolled<Place::kSize>([&](int i) { grad_bias[i % kWide] += grad_pre[i]; });
+      if (index % B::kBands < B::kBands - 1) continue;
+      store_partial(grad_bias, patches.corner, place(index).col);
+      grad_bias = {};
+    }
+  }
+
+  FF_DEVICE void store_partial(Pack<kWide> sums, Corner corner, int col) const {
     unrolled<kWide>([&](int i) {
-      grad_bias[i] += __shfl_xor_sync(kAllLanes, grad_bias[i], 8);
-      grad_bias[i] += __shfl_xor_sync(kAllLanes, grad_bias[i], 16);
+      sums[i] += __shfl_xor_sync(kAllLanes, sums[i], 8);
+      sums[i] += __shfl_xor_sync(kAllLanes, sums[i], 16);
     });
     const Matrix& partials = parameters.grad_bias.partials;
-    if (threadIdx.x % kWarp < 8 && place.col < partials.cols)
-      store(partials, corner.row / B::kRows * 4 + threadIdx.x / kWarp % 4, place.col, grad_bias);
-    grad_bias = {};
+    if (threadIdx.x % kWarp < 8 && col < partials.cols)
+      store(partials, corner.row / B::kRows * 4 + threadIdx.x / kWarp % 4, col, sums);
   }
 };
 

@@ -21,12 +21,34 @@ struct Forward {
     prefetch_tile<B>(epilogue.residual, corner);
   }
 
-  template <class Read>
-  FF_DEVICE void finish(Corner corner, int top, int left, Read read) const {
-    const Epilogue& epilogue = epilogues[corner.projection];
-    const InPatch<typename B::T> place(epilogue.out, top, left);
-    const Finisher finisher(epilogue, place);
-    finisher.finish(read());
+  FF_DEVICE void finish(const Patches<B>& patches) const {
+    const Epilogue& e = epilogues[patches.corner.projection];
+    if (e.activation == Activation::kNone && !e.pre_activation && !e.gate && !e.dropout)
+      return e.residual ? add_and_store(patches, e) : store(patches, e);
+    FF_ROLLED
+    for (int i = 0; i < B::kPatches; ++i) {
+      const Finisher finisher(e, patches.place(e.out, i));
+      finisher.finish(patches.values(i));
+    }
+  }
+
+  // The commonest two are short enough to unroll, so that no patch waits for another.
+  static FF_DEVICE void store(const Patches<B>& patches, const Epilogue& e) {
+    unrolled<B::kPatches>([&](int i) { patches.place(e.out, i).store(e.out, patches.bits[i]); });
+  }
+
+  static FF_DEVICE void add_and_store(const Patches<B>& patches, const Epilogue& e) {
+    using Place = typename Patches<B>::Place;
+    constexpr int kAtOnce = B::kPatches > 4 ? B::kPatches / 2 : B::kPatches;
+    unrolled<B::kPatches / kAtOnce>([&](int part) {
+      typename Place::Bits residuals[kAtOnce];
+      const auto place = [&](int i) { return patches.place(e.out, part * kAtOnce + i); };
+      unrolled<kAtOnce>([&](int i) { residuals[i] = place(i).fetch(e.residual); });
+      unrolled<kAtOnce>([&](int i) {
+        place(i).store(e.out, Place::decode(patches.bits[part * kAtOnce + i], {}) +
+                                  Place::decode(residuals[i], {}));
+      });
+    });
   }
 };
 

@@ -7,13 +7,13 @@
 
 #include <algorithm>
 
-#include "cuda/hopper/descriptors.cuh"
+#include "cuda/hopper/ring.cuh"
 #include "cuda/place.cuh"
 #include "cuda/warp_product.cuh"
 
 namespace ff::cuda::hopper {
 
-inline constexpr int kDepth = 64, kGroup = 4 * kWarp, kPrefetchedSteps = 64;
+inline constexpr int kDepth = 64, kPrefetchedSteps = 64;
 
 // Small tiles have one group, and leave room for a second block, which may be the next kernel's.
 template <class T_, bool kByDepth_, int kRows_, int kCols_>
@@ -30,11 +30,14 @@ struct Tiling {
     std::conditional_t<kByDepth, Tile<T, kDepth, kCols>, Tile<T, kCols, kDepth>> weight;
   };
   static constexpr int kStages = (104 << 10) * kGroups / sizeof(Stage);
+  using Stages = Ring<Stage, kStages>;
+  // A warp's part of a tile, in patches of 16 rows by 64 columns: top to bottom, then left to
+  // right.
+  static constexpr int kBands = kRows / 64, kPatches = kBands * kCols / 64;
 
   struct Storage {
-    Stage stages[kStages];
     Tile<T, 16, 64> patches[4 * kGroups];
-    Barrier filled[kStages], emptied[kStages];
+    Stages stages;
   };
 };
 
@@ -61,10 +64,32 @@ FF_DEVICE void prefetch_tile(const Matrix& m, Corner corner) {
   });
 }
 
+// A warp's finished sums. Rounding them first, as a separate product would, frees the registers
+// that an epilogue needs.
+template <class B>
+struct Patches {
+  using Place = InPatch<typename B::T>;
+
+  Corner corner;
+  typename Place::Bits bits[B::kPatches];
+
+  FF_DEVICE Place place(const Matrix& result, int index) const {
+    return {result, corner.row + index % B::kBands * 64 + int(threadIdx.x / kWarp % 4) * 16,
+            corner.col + index / B::kBands * 64};
+  }
+
+  // For a loop that stays rolled, because unrolled it would overflow the instruction cache.
+  FF_DEVICE Pack<Place::kSize> values(int index) const {
+    Pack<Place::kSize> chosen;
+    choose<B::kPatches>(index, [&](int i) { chosen = Place::decode(bits[i], {}); });
+    return chosen;
+  }
+};
+
 template <class B>
 class Product {
   using T = typename B::T;
-  static constexpr int kBands = B::kRows / 64, kPatches = kBands * B::kCols / 64;
+  static constexpr int kBands = B::kBands;
 
  public:
   explicit FF_DEVICE Product(const Operands& operands)
@@ -75,16 +100,10 @@ class Product {
         first_(blockIdx.x >> (operands.team - 1)),
         tiles_(operands.down * operands.across) {}
 
-  // A group calls epilogue.begin(corner) before it multiplies. Then, for each patch of 16 rows by
-  // 64 columns that a warp holds, top to bottom and left to right, it calls
-  // epilogue.finish(corner, top, left, read), where read() gives the lane's values.
+  // A group calls epilogue.begin(corner) before it multiplies, and epilogue.finish(patches) after.
   template <class Epilogue>
   FF_DEVICE void run(Epilogue epilogue) {
-    if (threadIdx.x < B::kStages) {
-      shared_.filled[threadIdx.x].initialize(1);
-      shared_.emptied[threadIdx.x].initialize(4 * operands_.team);
-      Barrier::publish_initialization();
-    }
+    shared_.stages.initialize(4 * operands_.team);
     __syncthreads();
     if (operands_.team > 1) synchronize_cluster();
     const int group = warp_uniform(threadIdx.x / kGroup);
@@ -111,28 +130,18 @@ class Product {
     return corner;
   }
 
-  FF_DEVICE void advance() {
-    if (++stage_ == B::kStages) stage_ = 0, parity_ ^= 1;
-  }
-
-  FF_DEVICE void skip_tile() {
-    const unsigned position = stage_ + operands_.steps;
-    stage_ = position % B::kStages;
-    parity_ ^= position / B::kStages % 2;
-  }
-
   // Calls body(place in the tile, row, column) for this block's share of a step's weights.
   template <class Body>
   FF_DEVICE void each_weight_box(Corner corner, int step, Body body) const {
     if constexpr (B::kByDepth) {
       unrolled<B::kCols / 64>([&](int panel) {
         const int top = rank_ * kDepth / 2;
-        body(shared_.stages[stage_].weight.at(top, panel * 64), step * kDepth + top,
+        body(shared_.stages[place_].weight.at(top, panel * 64), step * kDepth + top,
              corner.col + panel * 64);
       });
     } else {
       const int top = rank_ * B::kCols / 2;
-      body(shared_.stages[stage_].weight.at(top, 0), corner.col + top, step * kDepth);
+      body(shared_.stages[place_].weight.at(top, 0), corner.col + top, step * kDepth);
     }
   }
 
@@ -151,25 +160,23 @@ class Product {
     for (int tile = first_; tile < tiles_; tile += teams_) {
       const Corner corner = corner_of(tile);
       FF_ROLLED
-      for (int step = 0; step < operands_.steps; ++step, advance()) {
-        Barrier& filled = shared_.filled[stage_];
-        shared_.emptied[stage_].wait(parity_ ^ 1);
-        filled.arrive_expecting(sizeof(typename B::Stage));
-        filled.start_copy(&shared_.stages[stage_].x, operands_.x, corner.row, step * kDepth);
+      for (int step = 0; step < operands_.steps; ++step, place_ += 1) {
+        Barrier& filled = shared_.stages.begin_filling(place_);
+        filled.start_copy(&shared_.stages[place_].x, operands_.x, corner.row, step * kDepth);
         each_weight_box(corner, step, [&](const void* to, int row, int col) {
           filled.start_copy(to, operands_.weights[corner.projection], row, col, operands_.team > 1);
         });
       }
     }
     // The other block must not find these barriers gone.
-    for (int i = 0; operands_.team > 1 && i < B::kStages; ++i, advance())
-      shared_.emptied[stage_].wait(parity_ ^ 1);
+    for (int i = 0; operands_.team > 1 && i < B::kStages; ++i, place_ += 1)
+      shared_.stages.wait_until_emptied(place_);
   }
 
   template <class Epilogue>
   FF_DEVICE void compute(int group, Epilogue& epilogue) {
     follow_previous_kernel();
-    if (group == 1) skip_tile();
+    if (group == 1) place_.leap(operands_.steps);
     FF_ROLLED
     for (int tile = first_ + group * teams_; tile < tiles_; tile += B::kGroups * teams_) {
       const Corner corner = corner_of(tile);
@@ -180,8 +187,8 @@ class Product {
       multiply(sums, [&] {
         if (B::kGroups == 2 && tile + teams_ < tiles_) give_turn_to(1 - group);
       });
-      if (B::kGroups == 2) skip_tile();
-      finish(sums, corner, epilogue);
+      if (B::kGroups == 2) place_.leap(operands_.steps);
+      epilogue.finish(as_patches(sums, corner));
     }
   }
 
@@ -198,13 +205,12 @@ class Product {
 
   template <class Pass>
   FF_DEVICE void multiply(float (&sums)[kBands][B::kCols / 8][4], Pass pass_turn) {
-    const int lane = threadIdx.x % kWarp;
-    int previous = 0;
+    auto previous = place_;
     unrolled<kBands>([&](int band) { pin(sums[band]); });
     FF_ROLLED
-    for (int step = 0; step < operands_.steps; ++step, previous = stage_, advance()) {
-      const typename B::Stage& stage = shared_.stages[stage_];
-      shared_.filled[stage_].wait(parity_);
+    for (int step = 0; step < operands_.steps; ++step, previous = place_, place_ += 1) {
+      const typename B::Stage& stage = shared_.stages[place_];
+      shared_.stages.wait_until_filled(place_);
       begin_products();
       unrolled<kDepth / 16>([&](int k) {
         unrolled<kBands>([&](int band) {
@@ -215,46 +221,41 @@ class Product {
       });
       commit_products();
       wait_for_products<1>();
-      shared_.emptied[previous].arrive_in_block(lane, step > 0 && lane < operands_.team);
+      shared_.stages.release(previous, step > 0 ? operands_.team : 0);
     }
     pass_turn();
     wait_for_products<0>();
     unrolled<kBands>([&](int band) { pin(sums[band]); });
-    shared_.emptied[previous].arrive_in_block(lane, lane < operands_.team);
+    shared_.stages.release(previous, operands_.team);
   }
 
-  // Rounding first, as a separate product would, frees the registers that the epilogue needs. The
-  // loop stays rolled, because unrolled it would overflow the instruction cache.
-  template <class Epilogue>
-  FF_DEVICE void finish(const float (&sums)[kBands][B::kCols / 8][4], Corner corner,
-                        Epilogue& epilogue) const {
-    std::uint32_t pairs[kPatches][16];
-    unrolled<16 * kPatches>([&](int i) {
-      const float* block = sums[i / 16 % kBands][i / 16 / kBands * 8 + i % 16 / 2];
-      pairs[i / 16][i % 16] = to_pair<T>(block[i % 2 * 2], block[i % 2 * 2 + 1]);
+  // Through shared memory, which turns a lane's pairs of columns into packs.
+  FF_DEVICE Patches<B> as_patches(const float (&sums)[kBands][B::kCols / 8][4],
+                                  Corner corner) const {
+    const unsigned lane = threadIdx.x % kWarp;
+    Tile<T, 16, 64>& patch = shared_.patches[threadIdx.x / kWarp];
+    Patches<B> patches;
+    patches.corner = corner;
+    unrolled<B::kPatches>([&](int index) {
+      std::uint32_t pairs[16];
+      unrolled<16>([&](int i) {
+        const float* block = sums[index % kBands][index / kBands * 8 + i / 2];
+        pairs[i] = to_pair<T>(block[i % 2 * 2], block[i % 2 * 2 + 1]);
+      });
+      __syncwarp();  // implied by stmatrix, but not by the memory model
+      unrolled<4>([&](int i) {
+        store_matrices(patch.at(lane % 16, i * 16 + lane / 16 * 8), pairs + i * 4);
+      });
+      __syncwarp();
+      patches.bits[index] = InPatch<T>::read(patch);
     });
-    const unsigned lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-    Tile<T, 16, 64>& patch = shared_.patches[warp];
-    FF_ROLLED
-    for (int index = 0; index < kPatches; ++index) {
-      const auto read = [&] {
-        __syncwarp();  // implied by stmatrix, but not by the memory model
-        unrolled<4 * kPatches>([&](int i) {
-          store_matrices(i / 4 == index, patch.at(lane % 16, i % 4 * 16 + lane / 16 * 8),
-                         pairs[i / 4] + i % 4 * 4);
-        });
-        __syncwarp();
-        return InPatch<T>::read(patch);
-      };
-      epilogue.finish(corner, corner.row + index % kBands * 64 + warp % 4 * 16,
-                      corner.col + index / kBands * 64, read);
-    }
+    return patches;
   }
 
   const Operands& operands_;
   typename B::Storage& shared_;
   const int rank_, teams_, first_, tiles_;
-  int stage_ = 0, parity_ = 0;
+  typename B::Stages::Place place_;
 };
 
 inline int team_for(const Matrix& x) { return x.rows > 1024 ? 2 : 1; }

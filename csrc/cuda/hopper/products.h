@@ -1,4 +1,4 @@
-// Hopper's products. They are built for sm_90a if sm_90 is wanted, as FF_HOPPER says.
+// Hopper's products and attention. They are built for sm_90a if sm_90 is wanted, as FF_HOPPER says.
 #pragma once
 
 #include <atomic>
@@ -7,8 +7,10 @@
 
 namespace ff::cuda::hopper {
 
-// Whether the launchers hand these the products that they can take, and let launches overlap.
+// Whether the launchers hand these the calls that they can take, and let launches overlap.
 inline std::atomic<bool> is_enabled = false;
+
+inline bool runs_on(const Card& card) { return is_enabled && card.generation == 9; }
 
 // A tile of the result, and whether two blocks share each tile of weights.
 struct Plan {
@@ -22,5 +24,8 @@ inline thread_local Plan forced_plan = {};
 // aligned columns, and in backward they must.
 void run(const Linear& args, Context& context);
 void run(const HiddenBackward& args, Context& context);
+
+bool takes(const Attention& args);
+void run(const Attention& args, Context& context);
 
 }  // namespace ff::cuda::hopper

@@ -7,6 +7,7 @@ Most backends are a module of kernels that fill tensors which the op has allocat
 import importlib
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -119,7 +120,8 @@ def _ask_gpu(op: str, index: int, kind: str) -> tuple[str, ...]:
         able.append("triton")
     measured = MEASURED.get("{}.{}".format(*capability), {})
     ranking = measured.get(op, {}).get(kind) or GPU_DEFAULTS[op][kind]
-    if uses_hopper and op in ("linear", "qkv", "feed_forward") and capability == (9, 0):
+    is_product = op in ("linear", "qkv", "feed_forward") and kind != "float32"
+    if uses_hopper and is_product and capability == (9, 0) and not cuda_library.hopper_absence():
         ranking = ["cuda", *ranking]
     # What comes after "torch" is never reached, but can be forced.
     return tuple(name for name in dict.fromkeys([*ranking, *able]) if name in able)
@@ -133,35 +135,37 @@ def candidates(
     return able if forced is None else (forced,) if forced in able else ()
 
 
-uses_hopper = False
+# Wherever the card and the build have those kernels.
+uses_hopper = True
 
 
-def _use_hopper(enabled: bool, source: str) -> None:
+def _use_hopper(enabled: bool) -> None:
     global uses_hopper
-    if enabled == uses_hopper:
-        return
-    if reason := cuda_library.hopper_absence():
-        raise RuntimeError(f"{source}: there are no Hopper products: {reason}")
-    cuda_library.load().ff_cuda_use_hopper(enabled)
     uses_hopper = enabled
     _ask_gpu.cache_clear()
+    if _MODULES["cuda"] in sys.modules:  # which otherwise does this when it is imported
+        cuda_library.use_hopper(enabled)
+
+
+def _checked_hopper(enabled: bool, source: str) -> bool:
+    if enabled and (reason := cuda_library.hopper_absence()):
+        raise RuntimeError(f"{source}: there are no Hopper products: {reason}")
+    return enabled
 
 
 @contextmanager
 def hopper_products(enabled: bool = True) -> Iterator[None]:
-    """Use `wgmma` and TMA for products with GELU or ReLU on Hopper cards, in the whole process."""
+    """Turn Hopper's own products and attention on or off, in the whole process."""
     previous = uses_hopper
-    _use_hopper(enabled, "hopper_products")
+    _use_hopper(_checked_hopper(enabled, "hopper_products"))
     try:
         yield
     finally:
-        _use_hopper(previous, "hopper_products")
+        _use_hopper(previous)
 
 
 if _requested := os.environ.get("FUSEDFORMER_HOPPER_PRODUCTS"):
-    _use_hopper(_requested != "0", "FUSEDFORMER_HOPPER_PRODUCTS")
-elif PASSED_ON_A_GPU["hopper_products"] and not cuda_library.hopper_absence():
-    _use_hopper(True, "import")
+    _use_hopper(_checked_hopper(_requested != "0", "FUSEDFORMER_HOPPER_PRODUCTS"))
 
 
 def describe(device: torch.device, dtype: torch.dtype, is_small: bool = False) -> str:

@@ -13,6 +13,7 @@ from fusedformer.backends import WIDEST_HEAD, cuda_library, tiled_loss, torch_pr
 from fusedformer.backends.private_ops import private_op
 
 cuda_library.load()
+cuda_library.use_hopper(backends.uses_hopper)
 _this = sys.modules[__name__]
 
 
@@ -37,14 +38,16 @@ _attention_backward = _kernel("attention_backward")
 _linear = _kernel("linear")
 _qkv = _kernel("qkv")
 _hidden_backward = _kernel("hidden_backward")
+_sum_rows = _kernel("sum_rows")
 layers = _kernel("layers")
 
 add_product = torch_products.add_product
-products_backward = torch_products.products_backward
 linear_cross_entropy = partial(tiled_loss.linear_cross_entropy, _this)
 
 # Multiply-adds that take an H100 about as long as two more calls of cuBLAS take its host.
 _LAUNCH_BOUND = 1 << 32
+# On an H200 that is 1,900 of bert-base's tokens, whose layer takes the general kernel 0.2 ms.
+_WORK_FOR_A_MULTIPROCESSOR = 1 << 23
 
 
 def _can_multiply(x: Tensor) -> bool:
@@ -61,11 +64,19 @@ def _has_rows(x: Tensor, most: int) -> bool:
 
 
 def suits_layers(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
-    """Its products are all our own, so before Hopper it serves only small inputs."""
-    is_small = x.numel() * x.shape[-1] <= _LAUNCH_BOUND // 2
-    is_small = is_small and (backends.forced == "cuda" or _has_rows(x, backends.SMALL_ROWS))
-    is_quickest = is_small or _is_as_fast_as_cublas(x)
+    """Its products are all our own. Without Hopper's they are slower than cuBLAS's, and serve only
+    while the card would otherwise wait for the host."""
+    is_quickest = _is_as_fast_as_cublas(x) or x.numel() * x.shape[-1] <= _most_work(x.device)
     return is_quickest and head_size <= WIDEST_HEAD["cuda"] and _can_multiply(x)
+
+
+def _most_work(device: torch.device) -> int:
+    """Of tokens times the square of their width."""
+    if backends.forced == "cuda":
+        return _LAUNCH_BOUND // 2
+    return (
+        _WORK_FOR_A_MULTIPROCESSOR * torch.cuda.get_device_properties(device).multi_processor_count
+    )
 
 
 def linear_direct(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor | None:
@@ -103,11 +114,21 @@ def feed_forward(x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, *rest: An
     linear(hidden, w2, b2, out, None, 0)
 
 
+def _summed(x: Tensor) -> Tensor:
+    _sum_rows(x, out := x.new_empty(x.shape[1]))
+    return out
+
+
+products_backward = partial(torch_products.products_backward, sum_rows=_summed)
+
+
 def hidden_backward(grad_out: Tensor, *rest: Any) -> None:
     if _can_multiply(grad_out):
         _hidden_backward(grad_out.contiguous(), *rest)
     else:
-        torch_products.hidden_backward(torch_products.matmul, activation_backward, grad_out, *rest)
+        torch_products.hidden_backward(
+            torch_products.add_product, activation_backward, grad_out, *rest
+        )
 
 
 def attention_direct(*args: Any) -> Tensor | None:

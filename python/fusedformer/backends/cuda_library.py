@@ -37,6 +37,11 @@ def hopper_absence() -> str | None:
     return "they are built only for sm_90"
 
 
+def use_hopper(enabled: bool) -> None:
+    if not hopper_absence():
+        load().ff_cuda_use_hopper(enabled)
+
+
 @cache
 def runs_hopper_products(device: torch.device) -> bool:
     if (

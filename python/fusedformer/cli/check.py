@@ -1,7 +1,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -133,6 +133,7 @@ def checks() -> Iterator[Check]:
         ):
             forced = "cuda" if backend == "hopper" else backend
             is_distinct = backend not in ("cublas", "hopper") or op in _PRODUCTS
+            is_distinct |= backend == "hopper" and op.endswith("attention")
             if is_distinct and forced in backends.serving(op, device, dtype):
                 run = partial(_share_of_tolerance, op, forced, device, dtype)
                 yield Check(label, backend, dtype, op, partial(_under, setting, run))
@@ -171,7 +172,7 @@ def _targets(device: torch.device) -> Iterator[tuple[str, str, Setting]]:
                 if supported:
                     yield f"cpu, {name}", backend, partial(ff.instruction_set, name)
         elif backend != backends.TORCH:
-            yield f"{backend} on {device}", backend, nullcontext
+            yield f"{backend} on {device}", backend, partial(ff.hopper_products, False)
         if backend == "cuda" and cuda_library.runs_hopper_products(device):
             yield f"Hopper on {device}", "hopper", ff.hopper_products
 

@@ -209,6 +209,7 @@ class Program:
             return None
         if not x.is_cpu:
             ops = self._ops | {"rotary"} if masks[0].angles is not None else self._ops
+            ops = ops | {"varlen_attention"} if context.packs_attention else ops
             if any(direct_kernels(op, x) is None for op in ops):
                 return None
         return kernels

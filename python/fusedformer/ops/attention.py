@@ -26,7 +26,8 @@ from fusedformer.reference import attention as reference
 from fusedformer.reference.gradients import Gradients, Tensors
 from fusedformer.reference.window import NO_WINDOW, Window, with_window
 
-SAMPLE_QUERIES, SAMPLE_KEYS = 19, 37
+# The keys fill more than one tile of any kernel.
+SAMPLE_QUERIES, SAMPLE_KEYS = 19, 141
 _FARTHEST = 2**31 - 1
 
 

@@ -16,13 +16,17 @@ from fusedformer.backends import cpu
 from fusedformer.ops import first_use, tracing
 from fusedformer.ops.op import OPS
 
-_ROW, _HEADS = (768,), (1, 2, 19, 64)
+_ROW, _HEADS, _OFFSETS = (768,), (1, 2, 19, 64), (2,)
 _USUAL_CALLS: dict[str, tuple[list[Any], list[Any]]] = {
     "softmax": ([_ROW, _ROW, None], [1.0, False, 0.0]),
     "add_layer_norm": ([_ROW, _ROW, _ROW, _ROW, None], [1e-5, 0.0, False]),
     "add_rms_norm": ([_ROW, _ROW, _ROW, None, None], [1e-5, 0.0, False]),
     "linear": ([_ROW, (768, 768), _ROW], [1]),
     "attention": ([_HEADS] * 3 + [None] * 4, [0, 0, None, False, 0.0, -1, -1]),
+    "varlen_attention": (
+        [(19, 2, 64)] * 3 + [None, _OFFSETS, _OFFSETS, None],
+        [19, 19, None, False, 0.0, -1, -1],
+    ),
     "rotary": ([(1, 1, 768), (1, 1, 64), (1, 1, 64), (64,)], [1e-6]),
 }
 
@@ -58,6 +62,9 @@ def native_kernels(op: str, device: torch.device, dtype: torch.dtype) -> Any:
     if is_sound is None:
         # The caller's arguments are not checked yet, and these kernels need no compiling.
         shapes, options = _USUAL_CALLS[op]
-        tensors = [x and torch.empty(x, dtype=dtype, device="meta") for x in shapes]
+        tensors = [
+            x and torch.empty(x, dtype=torch.int32 if x is _OFFSETS else dtype, device="meta")
+            for x in shapes
+        ]
         is_sound = first_use.is_sound(OPS[op], use, OPS[op].sample([*tensors, *options], "cuda"))
     return backends.kernels("cuda") if is_sound else None

@@ -100,6 +100,10 @@ inline uint4 read_chunk(const void* from) {
   return *static_cast<const uint4*>(from);
 }
 
+inline void write_chunk(bool is_wanted, void* to, uint4 bits) {
+  if (is_wanted) *static_cast<uint4*>(to) = bits;
+}
+
 inline void copy_async(void* to, const void* from, bool exists) {
   read_chunk(to);
   std::memset(to, 0xff, 16);

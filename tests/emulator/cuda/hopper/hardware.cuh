@@ -29,13 +29,17 @@ void start_product(float (&sums)[N][4], const std::uint32_t (&a)[4], std::uint64
       {sums[0], 8 * N, std::is_same_v<T, __half>, true, true, 0, b, {a[0], a[1], a[2], a[3]}});
 }
 
-inline void store_matrices(bool is_wanted, void* row, const std::uint32_t* from) {
-  if (!is_wanted) return;
+inline void store_matrices(void* row, const std::uint32_t* from) {
   emulator::Lane& lane = emulator::own_lane();
   std::memcpy(lane.given, from, 16);
   emulator::join_warp(emulator::store_matrices);
   read_chunk(row);
   std::memcpy(row, lane.result, 16);
+}
+
+template <int>
+void choose(int index, auto body) {
+  body(index);
 }
 
 template <int>
@@ -47,6 +51,8 @@ inline void give_turn_to(int group) { emulator::join_numbered(1 + group, 256, fa
 inline void prefetch(const CUtensorMap&) {}
 inline void prefetch_box(const CUtensorMap&, int, int) {}
 
+inline void order_before_copies() {}
+
 inline void synchronize_cluster(emulator::Site site = {}) {
   if (!emulator::is_removed(site))
     emulator::join_numbered(emulator::kClusterBarrier, 2 * blockDim.x, true);
@@ -57,6 +63,9 @@ struct alignas(8) Barrier {
   static void publish_initialization() {}
 
   void arrive_expecting(int bytes) { emulator::arrive(this, bytes); }
+  void arrive_as_warp() {
+    if (threadIdx.x % 32 == 0) emulator::arrive(this, 0);
+  }
   void arrive_in_block(int rank, bool arrives) {
     if (arrives) emulator::arrive(emulator::in_block(rank, this), 0);
   }
@@ -67,11 +76,16 @@ struct alignas(8) Barrier {
 
   void start_copy(const void* to, const CUtensorMap& map, int row, int col, bool to_pair = false) {
     if (!to_pair)
-      return emulator::start_box(this, const_cast<void*>(to), shared_address(to), map, row, col);
+      return emulator::start_box(this, const_cast<void*>(to), shared_address(to), map,
+                                 {0, 0, row, col});
     for (const int rank : {0, 1}) {
       emulator::start_box(emulator::in_block(rank, this), emulator::in_block(rank, to),
-                          shared_address(to), map, row, col);
+                          shared_address(to), map, {0, 0, row, col});
     }
+  }
+  void start_copy(const void* to, const CUtensorMap& map, int sample, int head, int row, int col) {
+    emulator::start_box(this, const_cast<void*>(to), shared_address(to), map,
+                        {sample, head, row, col});
   }
 };
 

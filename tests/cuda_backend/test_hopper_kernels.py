@@ -1,5 +1,6 @@
-"""Hopper's products, with each of their tiles."""
+"""Hopper's products, with each of their tiles, and its attention."""
 
+import itertools
 from contextlib import contextmanager
 from functools import partial
 
@@ -114,3 +115,51 @@ def test_what_tma_cannot_read_keeps_the_general_kernel(randn, expect_use, sizes,
 def test_they_can_be_turned_off(randn, expect_use):
     with expect_use(False), ff.hopper_products(False):
         check(randn, 70, 16, 16)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "options"),
+    [
+        (450, 450, 64, {}),
+        (450, 450, 64, {"is_causal": True}),
+        (330, 200, 128, {"is_causal": True}),
+        (70, 600, 72, {}),
+        (400, 400, 32, {"window_size": (64, 64)}),
+        (400, 130, 16, {"window_size": (300, 5)}),
+        (200, 140, 128, {"dropout_p": 0.2}),
+    ],
+    ids=str,
+)
+def test_attention_with_several_tiles_for_a_block(
+    randn, device, expect_use, queries, keys, width, options
+):
+    samples = 1 if device == "cpu" else 90
+    q, k, v = randn(samples, 4, queries, width), *randn(2, samples, 2, keys, width)
+    fused, plain = (partial(x.attention, enable_gqa=True, **options) for x in (ff, eager))
+    with expect_use():
+        conform(fused, plain, q, k, v, frozen=(1, 2))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@torch.no_grad()
+def test_packed_sequences_never_meet(randn, device, expect_use, is_causal):
+    """Every third is NaN. There are more than a block lists at once, and some are empty."""
+    lengths = [200, 0, 1, 64, 65, *torch.randint(0, 9, (70,)).tolist()]
+    heads = 2 if device == "cpu" else 96
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
+    tensors = randn(3, sum(lengths), heads, 16)
+    rest = offsets, offsets, 200, 200
+    expected = eager.varlen_attention(*tensors.float(), *rest, is_causal=is_causal)
+    is_spoiled = (torch.arange(len(lengths)) % 3 == 1).repeat_interleave(torch.tensor(lengths))
+    tensors[:, is_spoiled] = expected[is_spoiled] = torch.nan
+    with expect_use():
+        found = ff.varlen_attention(*tensors, *rest, is_causal=is_causal)
+    step = torch.finfo(found.dtype).eps
+    torch.testing.assert_close(found.float(), expected, rtol=step, atol=2 * step, equal_nan=True)
+
+
+def test_attention_that_tma_cannot_read_keeps_the_general_kernel(randn, expect_use):
+    q, k, v = randn(3, 2, 2, 70, 16)
+    with expect_use(False):
+        conform(ff.attention, eager.attention, q, arrange(k, "broadcast"), v)
+        conform(ff.attention, eager.attention, q, k, arrange(v, "misaligned"))
