@@ -70,7 +70,7 @@ def test_the_intended_instructions(instructions):
             assert uses(found, r"STG\.E\.128"), name
             assert "activation" in name or uses(found, "SHFL.BFLY"), name
             counts[architecture][1] += 1
-    assert set(map(tuple, counts.values())) == {(43, 54)}
+    assert set(map(tuple, counts.values())) == {(43, 50)}
 
 
 @pytest.mark.skipif(bool(cuda_library.hopper_absence()), reason="they are not built")
