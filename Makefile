@@ -37,7 +37,7 @@ test-quick: $(VENV)/.test $(VENV)/.built
 	$(PYTEST) tests/ops tests/nn tests/models -m "not (pretrained or large or heavy)" \
 		-k "not ($(SLOW))" $(PYTEST_ARGS)
 
-# Triton's kernels, compiled for the other cards. Run it after changing them or their tiles.
+# What does not fit CI's time. Run it after changing Triton's kernels or their tiles.
 test-exhaustive: $(VENV)/.test $(VENV)/.built
 	$(PYTEST) -m exhaustive $(PYTEST_ARGS)
 

@@ -52,8 +52,20 @@ TARGETS = {
 }
 
 
+def _is_exhaustive(item):
+    """Triton's interpreter takes a third of the time. Its float16 runs the code of its bfloat16."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    return given.get("device") == "triton-interpreted" and (
+        given.get("dtype") == "float16"
+        or (given.get("dtype") == "bfloat16" and item.get_closest_marker("slow_to_interpret"))
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The emulator takes the place of the CUDA library, so its tests have a run of their own."""
+    for item in filter(_is_exhaustive, items):
+        item.add_marker("exhaustive")
     others = [item for item in items if ("emulated" in item.nodeid) != emulated_gpu.IS_LOADED]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if ("emulated" in item.nodeid) == emulated_gpu.IS_LOADED]

@@ -31,6 +31,7 @@ def test_the_translator_learns_to_decode(capsys, no_reference):
 
 
 @pytest.mark.pretrained
+@pytest.mark.exhaustive
 def test_fine_tuning_follows_the_unfused_loss_curve(no_reference):
     train = example("finetune")["train"]
     config = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

@@ -205,6 +205,7 @@ def test_nested_tensors_are_left_to_torch():
     ("queries", "heads", "key_heads"), [(1, 9, 3), (1, 5, 1), (5, 3, 3), (2, 2, 1)]
 )
 @pytest.mark.parametrize("mask_heads", [1, None], ids=["one mask", "a mask each"])
+@pytest.mark.slow_to_interpret
 def test_few_queries_share_out_their_keys(randn, threads, queries, heads, key_heads, mask_heads):
     """A thread's whole share of the keys is hidden from the first query."""
     threads(2)

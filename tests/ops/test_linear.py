@@ -73,6 +73,7 @@ def test_any_layout_and_option(randn, data):
 @pytest.mark.parametrize(
     ("low", "high"), [(-1e-3, 1e-3), (-1, 1), (-6, -2), (-10, 10), (-1e4, 1e4)]
 )
+@pytest.mark.slow_to_interpret
 def test_activations_over_their_range(device, dtype, activation, low, high):
     x = torch.linspace(low, high, 4001).to(device, dtype)[:, None]
     check(x, torch.ones_like(x[:1]), None, activation, frozen=(1,))

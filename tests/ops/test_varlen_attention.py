@@ -51,6 +51,7 @@ def test_any_lengths_layout_and_option(randn, device, data):
     )
 
 
+@pytest.mark.slow_to_interpret
 def test_long_and_short_sequences_with_a_bias(randn, device):
     lengths = [1, 420, 0, 48, 129]
     cu_seq = offsets(lengths, device)

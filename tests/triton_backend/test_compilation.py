@@ -74,6 +74,7 @@ def test_every_entry_of_the_table_fits(architecture):
 
 
 @architectures("sm_90")
+@pytest.mark.exhaustive
 def test_unusual_sizes_and_dtypes_compile(architecture):
     kernels = compiled(architecture, "unusual")
     assert_runnable(kernels, architecture)
