@@ -74,22 +74,18 @@ def test_the_intended_instructions(instructions):
 
 
 @pytest.mark.skipif(bool(cuda_library.hopper_absence()), reason="they are not built")
-def test_hoppers_products_use_wgmma_and_tma(instructions):
-    kernels = [found for (_, name), found in instructions.items() if "Tiling" in name]
-    assert len(kernels) == 18
+@pytest.mark.parametrize(
+    ("family", "count", "own", "with_moved_registers"),
+    [("Tiling", 18, ["UTMALDG.*MULTICAST", "STSM"], 10), ("Banding", 8, ["UTMALDG.4D"], 8)],
+    ids=["products", "attention"],
+)
+def test_hoppers_kernels_use_wgmma_and_tma(instructions, family, count, own, with_moved_registers):
+    kernels = [found for (_, name), found in instructions.items() if family in name]
+    assert len(kernels) == count
     for found in kernels:
-        for intended in (r"HGMMA\.64x\d+x16\.F32", "UTMALDG.*MULTICAST", "STSM", r"STG\.E\.128"):
+        for intended in (r"HGMMA\.64x\d+x16\.F32", r"STG\.E\.128", *own):
             assert uses(found, intended), intended
-    assert sum(uses(found, "USETMAXREG") for found in kernels) == 10
-
-
-@pytest.mark.skipif(bool(cuda_library.hopper_absence()), reason="it is not built")
-def test_hoppers_attention_uses_wgmma_and_tma(instructions):
-    kernels = [found for (_, name), found in instructions.items() if "Banding" in name]
-    assert len(kernels) == 8
-    for found in kernels:
-        for intended in (r"HGMMA\.64x\d+x16\.F32", "UTMALDG.4D", "USETMAXREG", r"STG\.E\.128"):
-            assert uses(found, intended), intended
+    assert sum(uses(found, "USETMAXREG") for found in kernels) == with_moved_registers
 
 
 def test_every_kernel_that_may_start_early_waits(instructions):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -74,9 +74,12 @@ def _most_work(device: torch.device) -> int:
     """Of tokens times the square of their width."""
     if backends.forced == "cuda":
         return _LAUNCH_BOUND // 2
-    return (
-        _WORK_FOR_A_MULTIPROCESSOR * torch.cuda.get_device_properties(device).multi_processor_count
-    )
+    return _WORK_FOR_A_MULTIPROCESSOR * _multiprocessors(device)
+
+
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def linear_direct(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor | None:

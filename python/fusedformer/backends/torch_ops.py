@@ -114,10 +114,11 @@ def attention(
         mask = _without_repeats(mask[(None,) * (4 - mask.dim())])
     if not query.is_cpu:
         query, key, value = map(_aligned, (query, key, value))
+        fits = _fits_a_grid(query)
         # The kernel that takes masks and float32 wants one dtype, and a key for each head.
-        if groups > 1 and (mask is not None or dtype is torch.float32 or not _fits_a_grid(query)):
+        if groups > 1 and (mask is not None or dtype is torch.float32 or not fits):
             key, value, groups = (*(x.repeat_interleave(groups, 1) for x in (key, value)), 1)
-        if not _fits_a_grid(query):
+        if not fits:
             weights = softmax(query.float() @ key.float().mT, mask, scale, is_causal, p)
             return (weights @ value.float()).to(dtype)
         if mask is not None and (mask.shape[-1] != keys or mask.stride(-1) != 1):

@@ -5,10 +5,11 @@ model's own code knows nothing of buckets, so these graphs are for one shape eac
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fusedformer.layers.inspection import can_be_skipped, global_observer, has_own_tensors
 from fusedformer.layers.memo import remembered
@@ -95,11 +96,5 @@ def replay_model(model: nn.Module, encoder: Any, call: Call, forward: Callable[.
         list(inputs.values()),
         len(ids),
         run,
-        _copy_of,
+        partial(tree_map_only, Tensor, Tensor.clone),
     )
-
-
-def _copy_of(out: Any) -> Any:
-    if isinstance(out, tuple):
-        return tuple(x if x is None else torch.clone(x) for x in out)
-    return type(out)(**{name: x.clone() for name, x in out.items()})
