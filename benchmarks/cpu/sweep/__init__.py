@@ -1,0 +1,1 @@
+"""Everything against its PyTorch alternative, at sizes that nothing was tuned for."""
