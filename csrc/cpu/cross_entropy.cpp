@@ -49,17 +49,22 @@ float row_loss(const CrossEntropy& args, Index row, const float* weights, float*
 
 void cross_entropy(const CrossEntropy& args) {
   const Index rows = args.logits.rows, cols = args.logits.cols;
-  TaskQueue queue(rows);
+  const Index height = strip_rows(cols);
+  TaskQueue queue(ceil_div(rows, height));
   parallel(workers_for(rows * (50 + 15. * cols / kLanes), rows), [&](Index) {
     const Buffer work(1, cols), weights(1, args.class_weights.cols);
     if (args.class_weights) read_block(args.class_weights, weights);
-    for (Index row; queue.take(row);) {
-      const Matrix out = args.grad.row_range(row, 1);
-      const Block grad = args.grad ? result_block(out, work) : Block{};
-      float loss[kLanes] = {
-          row_loss(args, row, args.class_weights ? weights[0] : nullptr, work[0], grad[0])};
-      write_block({loss, 0}, args.losses.block(0, row, 1, 1));
-      if (args.grad) write_block(grad, out);
+    for (Index strip; queue.take(strip);) {
+      const Index first = strip * height, count = min(height, rows - first);
+      float losses[kMaxStripRows] = {};
+      for (Index row = first; row < first + count; ++row) {
+        const Matrix out = args.grad.row_range(row, 1);
+        const Block grad = args.grad ? result_block(out, work) : Block{};
+        losses[row - first] =
+            row_loss(args, row, args.class_weights ? weights[0] : nullptr, work[0], grad[0]);
+        if (args.grad) write_block(grad, out);
+      }
+      write_block({losses, 0}, args.losses.block(0, first, 1, count));
     }
   });
 }

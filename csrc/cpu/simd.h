@@ -70,6 +70,19 @@ FF_INLINE void store(float* to, Vec value) {
   *reinterpret_cast<Unaligned*>(to) = value;
 }
 
+// Fewer than `Size` bytes, in pieces of constant sizes. A call of memcpy would take ten times as
+// long.
+template <int Size>
+FF_INLINE void copy_few(void* to, const void* from, Index bytes) {
+  if constexpr (constexpr int kPiece = Size / 2; kPiece > 0) {
+    const Index done = bytes & -Size;
+    if (bytes & kPiece)
+      __builtin_memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done,
+                       kPiece);
+    copy_few<kPiece>(to, from, bytes);
+  }
+}
+
 // The first `bytes` of a register, the rest zero. No other memory is touched.
 template <class V>
 FF_INLINE V load_bytes(const void* from, Index bytes) {
@@ -78,8 +91,15 @@ FF_INLINE V load_bytes(const void* from, Index bytes) {
   const __m512i wide = _mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
   return load<V>(&wide);
 #else
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) == 32) {
+    const IntVec wanted = IntVec{0, 4, 8, 12, 16, 20, 24, 28} < static_cast<int>(bytes);
+    return bit_cast<V>(
+        _mm256_maskload_ps(static_cast<const float*>(from), bit_cast<__m256i>(wanted)));
+  }
+#endif
   V value{};
-  __builtin_memcpy(&value, from, bytes);
+  copy_few<sizeof(V)>(&value, from, bytes);
   return value;
 #endif
 }
@@ -97,7 +117,7 @@ FF_INLINE void store_bytes(void* to, V value, Index bytes) {
     _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, bit_cast<__m512i>(value));
   }
 #else
-  __builtin_memcpy(to, &value, bytes);
+  copy_few<sizeof(V)>(to, &value, bytes);
 #endif
 }
 

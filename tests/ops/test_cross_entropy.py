@@ -163,7 +163,8 @@ def test_an_invalid_argument_is_named(change):
         ff.linear_cross_entropy(**call | change)
 
 
-def test_a_projection_onto_a_vocabulary_skips_rows_whose_gradient_is_zero():
+def test_a_projection_onto_a_vocabulary_skips_rows_whose_gradient_is_zero(monkeypatch):
+    monkeypatch.setattr("fusedformer.backends.cpu._LEAST_WIDTH", 16)
     keep = torch.zeros(2, 6, 200)
     keep[0, 1], keep[1, 2, 7], keep[1, 5, 3] = 1, -1, 1
     tensors = torch.randn(2, 6, 16), torch.randn(200, 16), torch.randn(200)

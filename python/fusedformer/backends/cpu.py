@@ -66,8 +66,9 @@ _matmul = _kernel("matmul")
 _products_backward = _kernel("products_backward")
 _feed_forward = _kernel("feed_forward")
 
-# A product with so many outputs for each input is taken for a projection onto a vocabulary.
-_LEAST_VOCABULARY = 10
+# A product with so many outputs for each input is taken for a projection onto a vocabulary. With
+# few inputs, as an adapter has, finding its unused rows would take longer than multiplying them.
+_LEAST_VOCABULARY, _LEAST_WIDTH = 10, 128
 _HAS_BFLOAT16_PRODUCTS, _HAS_AMX = extension.has_avx512_bf16(), extension.has_amx()
 _HAS_MKL_ON_AVX2 = torch.backends.mkl.is_available() and not extension.instruction_sets().get(
     "avx512", True
@@ -107,7 +108,8 @@ def add_product(a: Tensor, b: Tensor, total: Tensor, starts: bool = False) -> No
 def products_backward(
     x: Tensor, grads: Sequence[Tensor], weights: Sequence[Tensor], needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    if len(weights[0]) < _LEAST_VOCABULARY * x.shape[-1] or len(weights) > 1 or not x.numel():
+    is_head = _LEAST_WIDTH <= x.shape[-1] <= len(weights[0]) // _LEAST_VOCABULARY
+    if not is_head or len(weights) > 1 or not x.numel():
         return _gradients(x, grads, weights, needs)
     rows, grad = x.reshape(-1, x.shape[-1]), grads[0].reshape(-1, len(weights[0]))
     # A loss gives a token without a label a gradient of zeros.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 # Each tile reads and writes the whole of the weight's gradient. So many rows make that cheap.
 _ROWS_ON_A_CPU, _ROWS_ON_A_GPU = 512, 4096
-_MOST_LOGITS = 1 << 28
+_LEAST_LOGITS, _MOST_LOGITS = 1 << 19, 1 << 28
 
 
 def linear_cross_entropy(
@@ -42,7 +42,8 @@ def linear_cross_entropy(
     if not count:
         return
 
-    most = min(_ROWS_ON_A_CPU if x.is_cpu else _ROWS_ON_A_GPU, max(1, _MOST_LOGITS // classes))
+    most = max(_ROWS_ON_A_CPU if x.is_cpu else _ROWS_ON_A_GPU, _LEAST_LOGITS // classes)
+    most = min(most, max(1, _MOST_LOGITS // classes))
     tiles = -(-count // most)
     height = -(-count // tiles)
     buffer, grad_x = x.new_empty(height, classes), grads[0]
@@ -72,13 +73,14 @@ def linear_cross_entropy(
 
 def _counted_rows(target: Tensor, classes: int, ignore_index: int) -> Tensor | None:
     """None for all."""
-    counts = target != ignore_index
-    if (strays := target[counts & ((target < 0) | (target >= classes))]).numel():
+    values = target.numpy()  # NumPy is several times quicker than torch on so little
+    counts = values != ignore_index
+    if (strays := values[counts & ((values < 0) | (values >= classes))]).size:
         raise IndexError(
             f"linear_cross_entropy: target must be a class from 0 to {classes - 1}, or "
             f"ignore_index ({ignore_index}), but holds {int(strays[0])}"
         )
-    return None if counts.all() else counts.nonzero()[:, 0]
+    return None if counts.all() else torch.from_numpy(counts.nonzero()[0])
 
 
 def _total_for(grad: Tensor | None, tiles: int) -> Tensor | None:

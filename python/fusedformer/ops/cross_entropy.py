@@ -77,9 +77,10 @@ def wide_loss(
     loss = _loss.run(*inputs, flat, weight, *options)[0]
     if reduction != "mean":
         return loss if is_summed else loss.view(target.shape)
-    count = _counted(flat, weight, ignore_index).to(loss.dtype)
+    count = _counted(flat, weight, ignore_index)
     # As in torch, the mean of nothing is NaN, and its gradients are zeros.
-    return (loss / count.masked_fill(count == 0, 1)).masked_fill(count == 0, math.nan)
+    is_empty = count == 0
+    return (loss / (count + is_empty)).masked_fill(is_empty, math.nan)
 
 
 def _counted(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
