@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusedformer import backends
 from fusedformer.backends import cpu
-from fusedformer.layers.packed_weight import FORMAT, PackedWeight, check_device, check_format
+from fusedformer.layers.packed_weight import FORMAT, PackedWeight, check_format
 from fusedformer.ops.int8_linear import without_backward
 
 aten = torch.ops.aten
@@ -42,6 +42,12 @@ class HalfWeight(PackedWeight):
     def __deepcopy__(self, memo: Any) -> "HalfWeight":
         """Nothing can write to the values, so copies share them."""
         return _load(FORMAT, self._half, self.dtype)
+
+    def with_dtype(self, dtype: torch.dtype) -> "HalfWeight":
+        return HalfWeight(self._half, dtype)
+
+    def after(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return HalfWeight(self._half.t(), self.dtype).project(x, bias)
 
     def dequantize(self) -> Tensor:
         return self._half.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
@@ -80,28 +86,9 @@ def _load(version: int, values: Tensor, dtype: torch.dtype) -> HalfWeight:
 ForkingPickler.register(HalfWeight, lambda x: x.__reduce_ex__(None))
 
 
-def _alias(weight: HalfWeight, dtype: torch.dtype | None = None, **options: Any) -> Tensor | None:
-    check_device(options.get("device"))
-    dtype = dtype or weight.dtype
-    return HalfWeight(weight.packed, dtype) if dtype.is_floating_point else None
-
-
-def _addmm(bias: Any, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1) -> Any:
-    is_usual = beta == alpha == 1 and (bias is None or bias.shape == weight.shape[1:])
-    if is_usual and type(weight) is HalfWeight and type(x) is Tensor:
-        with torch.no_grad():
-            return HalfWeight(weight.packed.t(), weight.dtype).project(x, bias)
-    return None
-
-
-HalfWeight.own_ops = {
-    aten.alias.default: _alias,
-    aten.detach.default: _alias,
-    aten._to_copy.default: _alias,
+HalfWeight.own_ops = PackedWeight.own_ops | {
     aten.t.default: lambda weight: HalfWeight(weight.packed.t(), weight.dtype),
     aten.embedding.default: lambda weight, ids, *_: torch.embedding(weight.packed, ids).to(
         weight.dtype
     ),
-    aten.mm.default: lambda x, weight: _addmm(None, x, weight),
-    aten.addmm.default: _addmm,
 }

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedformer.layers.packed_weight import FORMAT, PackedWeight, check_device, check_format
+from fusedformer.layers.packed_weight import FORMAT, PackedWeight, check_format
 from fusedformer.ops.int8_linear import Int8Rows, int8_linear
 from fusedformer.ops.int8_packing import pack
 from fusedformer.reference.int8 import Quantized, dequantize
@@ -37,6 +37,12 @@ class Int8Weight(PackedWeight):
         """Nothing can write to the bytes, so copies share them."""
         return _parameter(self.rows, self.is_transposed, self.dtype)
 
+    def with_dtype(self, dtype: torch.dtype) -> "Int8Weight":
+        return Int8Weight(self.rows, self.is_transposed, dtype)
+
+    def after(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        return int8_linear(x, self.rows, bias) if self.is_transposed else None
+
     def dequantize(self) -> Tensor:
         values = dequantize(self.rows.unpacked()).to(self.dtype)
         return (values.t() if self.is_transposed else values).contiguous()
@@ -62,12 +68,6 @@ def _load(version: int, *fields: Any) -> Int8Weight:
     return parameter_from(Quantized(inputs, *(x.cpu() for x in tensors)), is_transposed, dtype)
 
 
-def _alias(weight: Int8Weight, dtype: torch.dtype | None = None, **options: Any) -> Tensor | None:
-    check_device(options.get("device"))
-    dtype = dtype or weight.dtype
-    return Int8Weight(weight.rows, weight.is_transposed, dtype) if dtype.is_floating_point else None
-
-
 def _permute(weight: Int8Weight, order: list[int]) -> Tensor:
     return Int8Weight(weight.rows, weight.is_transposed != (order[0] % 2 == 1), weight.dtype)
 
@@ -87,24 +87,11 @@ def _split(weight: Int8Weight, sizes: int | list[int], dim: int = 0) -> list[Any
     return None if any(x is None for x in found) else found
 
 
-def _addmm(bias: Any, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1) -> Any:
-    is_usual = beta == alpha == 1 and (bias is None or bias.shape == weight.shape[1:])
-    if is_usual and type(weight) is Int8Weight and weight.is_transposed and type(x) is Tensor:
-        with torch.no_grad():
-            return int8_linear(x, weight.rows, bias)
-    return None
-
-
-Int8Weight.own_ops = {
-    aten.alias.default: _alias,
-    aten.detach.default: _alias,
-    aten._to_copy.default: _alias,
+Int8Weight.own_ops = PackedWeight.own_ops | {
     aten.t.default: lambda weight: _permute(weight, [1, 0]),
     aten.transpose.int: lambda weight, a, b: _permute(weight, [a - b]),
     aten.permute.default: _permute,
     aten.slice.Tensor: _slice,
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split,
-    aten.mm.default: lambda x, weight: _addmm(None, x, weight),
-    aten.addmm.default: _addmm,
 }

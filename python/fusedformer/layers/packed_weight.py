@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from fusedformer.ops.int8_linear import refuse
 
+aten = torch.ops.aten
 FORMAT = 2  # of pickles
 
 
@@ -47,6 +48,14 @@ class PackedWeight(Tensor):
     @property
     def packed(self) -> Tensor:
         """What the kernels read."""
+        raise NotImplementedError
+
+    def with_dtype(self, dtype: torch.dtype) -> "PackedWeight":
+        """Another tensor on the same bytes."""
+        raise NotImplementedError
+
+    def after(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        """`x @ self + bias`, if a kernel can."""
         raise NotImplementedError
 
     def as_parameter(self) -> Self:
@@ -89,3 +98,26 @@ class PackedWeight(Tensor):
         with torch.inference_mode(False) if op.is_view else nullcontext():
             args, kwargs = tree_map_only(PackedWeight, methodcaller("dequantize"), (args, kwargs))
             return op(*args, **kwargs)
+
+
+def _alias(weight: PackedWeight, dtype: torch.dtype | None = None, **options: Any) -> Tensor | None:
+    check_device(options.get("device"))
+    dtype = dtype or weight.dtype
+    return weight.with_dtype(dtype) if dtype.is_floating_point else None
+
+
+def _addmm(bias: Any, x: Tensor, weight: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    is_usual = beta == alpha == 1 and (bias is None or bias.shape == weight.shape[1:])
+    if is_usual and isinstance(weight, PackedWeight) and type(x) is Tensor:
+        with torch.no_grad():
+            return weight.after(x, bias)
+    return None
+
+
+PackedWeight.own_ops = {
+    aten.alias.default: _alias,
+    aten.detach.default: _alias,
+    aten._to_copy.default: _alias,
+    aten.mm.default: lambda x, weight: _addmm(None, x, weight),
+    aten.addmm.default: _addmm,
+}
