@@ -14,18 +14,19 @@ set(TORCH_LIBRARY ${TORCH_ROOT}/lib/libtorch_cpu${CMAKE_SHARED_LIBRARY_SUFFIX})
 
 # Only LibTorch's stable ABI, as of 2.10, so one build serves every later torch, CPU or CUDA.
 function(add_bindings name)
-  set(sources add_norm arguments attention cross_entropy direct layers linear rotary softmax ${ARGN})
+  set(sources add_norm arguments attention cross_entropy direct encoding layers linear rotary softmax
+    ${ARGN})
   list(TRANSFORM sources REPLACE ".+" "${ROOT}/csrc/bindings/\\0.cpp")
   add_library(${name} OBJECT ${sources})
   target_compile_definitions(${name} PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
   target_include_directories(${name} SYSTEM PRIVATE ${TORCH_ROOT}/include)
 endfunction()
 
-set(CUDA_BINDINGS cuda_backend)
+set(CUDA_BINDINGS cuda_backend training)
 set(CUDA_ROW_KERNELS activation add_norm column_sums cross_entropy launch rotary softmax)
 set(CUDA_TENSOR_CORE_KERNELS attention_forward attention_keys attention_queries layers linear
-  linear_few_rows)
-set(CUDA_HOPPER_KERNELS attention descriptors hidden_backward linear)
+  linear_few_rows training)
+set(CUDA_HOPPER_KERNELS attention descriptors hidden_backward linear weight_gradients)
 list(TRANSFORM CUDA_ROW_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/\\0.cu")
 list(TRANSFORM CUDA_TENSOR_CORE_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/\\0.cu")
 list(TRANSFORM CUDA_HOPPER_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/hopper/\\0.cu")

@@ -68,8 +68,16 @@ def tiny_cases(emulator: bool) -> Iterator[Case]:
         cuda_library.load().ff_emulator_skip_kernels(True)
         backends.ON_CPU += ("cuda",)
         ours, theirs = both(train, torch.bfloat16)
-        name = "width 16, training step, CUDA's host code"
-        yield name, "unfused", ff.backend("cuda")(ours), theirs
+        for card, is_hopper in {"an H100": True, "other cards": False}.items():
+            name = f"width 16, training step, the host's code for {card}"
+            yield name, "unfused", partial(on_emulated_card, is_hopper, ours), theirs
+
+
+def on_emulated_card(is_hopper: bool, call: Callable[[], Any]) -> None:
+    cuda_library.load().ff_emulator_be_hopper(is_hopper)
+    cuda_library.runs_hopper_products = lambda device: is_hopper
+    with ff.backend("cuda"), ff.hopper_products(is_hopper):
+        call()
 
 
 def build_emulator() -> str:

@@ -116,13 +116,14 @@ OptionalTensor try_allocate(const Tensor& like, int32_t dtype, Index rank, const
   return error == AOTI_TORCH_SUCCESS ? OptionalTensor(Tensor(result)) : std::nullopt;
 }
 
-Dropout dropout_from(const OptionalTensor& seed, double probability) {
+Dropout dropout_from(const OptionalTensor& seeds, double probability, Index place) {
   require(probability >= 0 && probability <= 1, "dropout_p", "must be between 0 and 1");
   if (probability == 0) return {};
-  require(seed && seed->scalar_type() == ScalarType::Long && seed->numel() == 1, "seed",
-          "must be one int64");
-  Backend::require_device("seed", *seed);
-  return {static_cast<const std::uint64_t*>(seed->const_data_ptr()),
+  require(seeds && seeds->scalar_type() == ScalarType::Long && seeds->numel() > place &&
+              seeds->is_contiguous(),
+          "seed", "must be one int64 for each dropout");
+  Backend::require_device("seed", *seeds);
+  return {static_cast<const std::uint64_t*>(seeds->const_data_ptr()) + place,
           static_cast<int>(probability * (1 << 24)),
           probability < 1 ? static_cast<float>(1 / (1 - probability)) : 0.f};
 }

@@ -70,7 +70,7 @@ inline const Tensor* pointer_to(const OptionalTensor& tensor) {
 OptionalTensor try_allocate(const Tensor& like, int32_t dtype, Index rank, const Index* sizes,
                             const Index* strides);
 
-Dropout dropout_from(const OptionalTensor& seed, double probability);
+Dropout dropout_from(const OptionalTensor& seeds, double probability, Index place = 0);
 Window window_from(bool is_causal, int64_t left, int64_t right);
 Activation activation_from(int64_t code);
 

@@ -40,22 +40,24 @@ void Backend::require_device(const char* name, const Tensor& tensor) {
   require(is_there && tensor.get_device_index() == device_of_call, name, "is on another device");
 }
 
-// torch's allocator reuses memory in stream order, so it may be freed while the kernels still run.
-float* Backend::scratch(Index floats) {
+Tensor Backend::allocate(Index floats) const {
   const Index stride = 1;
   const OptionalTensor memory =
       try_allocate(first_, aoti_torch_dtype_float32(), 1, &floats, &stride);
   if (!memory) run_out_of_memory("its scratch: CUDA out of memory");
-  return static_cast<float*>(scratch_.emplace_back(*memory).mutable_data_ptr());
+  return *memory;
+}
+
+// torch's allocator reuses memory in stream order, so it may be freed while the kernels still run.
+float* Backend::scratch(Index floats) {
+  return static_cast<float*>(scratch_.emplace_back(allocate(floats)).mutable_data_ptr());
 }
 
 FF_EXPORT const char* ff_cuda_build() { return FF_CUDA_BUILD; }
 
 #ifdef FF_HOPPER
 FF_EXPORT void ff_cuda_use_hopper(bool enabled) { cuda::hopper::is_enabled = enabled; }
-FF_EXPORT void ff_cuda_force_plan(int rows, int cols, int team) {
-  cuda::hopper::forced_plan = {rows, cols, team};
-}
+FF_EXPORT void ff_cuda_force_plan(int rows, int cols) { cuda::hopper::forced_plan = {rows, cols}; }
 #endif
 
 // Why the current device cannot run these kernels, or null if it can.

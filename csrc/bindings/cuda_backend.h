@@ -3,7 +3,7 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include "bindings/arguments.h"
-#include "cuda/kernels.h"
+#include "cuda/training.h"
 
 #define FF_OP(name) #name "_cuda"
 #ifndef FF_DISPATCH_KEY
@@ -28,6 +28,12 @@ class Backend final : cuda::Context {
   // Reading them would synchronise, so the kernels clamp them.
   Offsets offsets(const char* name, const Tensor& given, Index, Index) {
     return offsets_in(name, given);
+  }
+
+  Tensor allocate(Index floats) const;
+
+  bool can_run(std::span<const cuda::ProductBackward> products) const {
+    return cuda::suits_backward(products, card) && cuda::have_one_layout(products);
   }
 
   template <class Arguments>

@@ -83,6 +83,34 @@ void sum_rows(Tensor x, Tensor out) {
   backend.run(cuda::SumOfRows{input, FF_OUTPUT(out).vector(input.cols)});
 }
 
+// Whether Hopper's kernels could take these. There are two of the results for each product.
+bool products_backward(Tensor x, std::vector<Tensor> grads, std::vector<Tensor> weights,
+                       OptionalTensor grad_x, OptionalTensor w0, OptionalTensor b0,
+                       OptionalTensor w1, OptionalTensor b1, OptionalTensor w2, OptionalTensor b2) {
+  Backend backend(x);
+  require(!grads.empty() && grads.size() <= 3 && grads.size() == weights.size(), "grads",
+          "must be one to three, as many as the weights");
+  const Matrix input = FF_INPUT(x).matrix();
+  const OptionalTensor* results[] = {&w0, &b0, &w1, &b1, &w2, &b2};
+  std::vector<cuda::ProductBackward> products;
+  for (Index i = 0; i < std::ssize(grads); ++i) {
+    const Tensor &grad = grads[i], &weight = weights[i];
+    const OptionalTensor &grad_weight = *results[2 * i], &grad_bias = *results[2 * i + 1];
+    const Index outputs = FF_INPUT(weight).matrix().rows;
+    products.push_back({input, FF_INPUT(weight).matrix(outputs, input.cols),
+                        FF_INPUT(grad).matrix(input.rows, outputs),
+                        FF_OUTPUT(grad_weight).matrix(outputs, input.cols),
+                        FF_OUTPUT(grad_bias).vector(outputs)});
+  }
+  if (!backend.can_run(products)) return false;
+  if (grad_x) {
+    backend.run(
+        cuda::InputGradient{products, {}, FF_OUTPUT(grad_x).matrix(input.rows, input.cols)});
+  }
+  backend.run(cuda::WeightGradients{products});
+  return true;
+}
+
 // `activation_backward` of `grad_out @ weight`.
 void hidden_backward(Tensor grad_out, Tensor weight, Tensor pre_activation, OptionalTensor gate,
                      OptionalTensor seed, Tensor grad_pre, OptionalTensor grad_gate,
@@ -108,6 +136,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(fusedformer, m) {
   m.def(FF_OP(activation_forward) "(Tensor x, Tensor? gate, Tensor? seed, Tensor(a!) out, int activation, float dropout_p) -> ()");
   m.def(FF_OP(activation_backward) "(Tensor grad_out, Tensor pre_activation, Tensor? gate, Tensor? seed, Tensor(a!) grad_pre, Tensor(b!)? grad_gate, Tensor(c!)? grad_bias, Tensor(d!)? out, int activation, float dropout_p) -> ()");
 #ifdef FF_CUDA
+  m.def(FF_OP(products_backward) "(Tensor x, Tensor[] grads, Tensor[] weights, Tensor(a!)? grad_x, Tensor(b!)? w0, Tensor(c!)? b0, Tensor(d!)? w1=None, Tensor(e!)? b1=None, Tensor(f!)? w2=None, Tensor(g!)? b2=None) -> bool");
   m.def(FF_OP(sum_rows) "(Tensor x, Tensor(a!) out) -> ()");
   m.def(FF_OP(hidden_backward) "(Tensor grad_out, Tensor weight, Tensor pre_activation, Tensor? gate, Tensor? seed, Tensor(a!) grad_pre, Tensor(b!)? grad_gate, Tensor(c!)? grad_bias, Tensor(d!)? out, int activation, float dropout_p) -> ()");
 #endif
@@ -119,6 +148,7 @@ FF_IMPLEMENTATIONS(m) {
   m.impl(FF_OP(activation_forward), TORCH_BOX(&activation_forward));
   m.impl(FF_OP(activation_backward), TORCH_BOX(&activation_backward));
 #ifdef FF_CUDA
+  m.impl(FF_OP(products_backward), TORCH_BOX(&products_backward));
   m.impl(FF_OP(sum_rows), TORCH_BOX(&sum_rows));
   m.impl(FF_OP(hidden_backward), TORCH_BOX(&hidden_backward));
 #endif

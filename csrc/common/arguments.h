@@ -127,11 +127,11 @@ struct Rotary {
 
 // `grad_sum` is what reaches the returned sum directly. Every result is optional.
 struct AddNormBackward {
-  Matrix grad_out, grad_sum, sum, weight;
-  Matrix grad_x, grad_residual, grad_weight, grad_bias;
-  float eps;
-  bool centered;
-  Dropout dropout;
+  Matrix grad_out, grad_sum = {}, sum, weight = {};
+  Matrix grad_x, grad_residual = {}, grad_weight = {}, grad_bias = {};
+  float eps = 0;
+  bool centered = false;
+  Dropout dropout = {};
 };
 
 // out = dropout(activation(product + bias) * gate) + residual, where every step is optional.

@@ -212,14 +212,10 @@ class LayerLoop {
     const Index first = first_ / sharers, count = count_ / sharers;
     const Index samples = args_.offsets ? 1 : count, size = attention.head_size;
     const Index heads = attention.output.weight.cols / size;
-    const auto by_heads = [&](const Matrix& all, Index tokens) {
-      return MatrixGrid{all.block(0, 0, tokens / samples, size), samples, all.cols / size,
-                        tokens / samples * all.row_stride, size};
-    };
     Attention args{};
-    args.query = args.out = by_heads(queries(attention, 0, rows), rows);
-    args.key = by_heads(per_key(key_, attention, 0, keys), keys);
-    args.value = by_heads(per_key(value_, attention, 0, keys), keys);
+    args.query = args.out = MatrixGrid::of_heads(queries(attention, 0, rows), samples, size);
+    args.key = MatrixGrid::of_heads(per_key(key_, attention, 0, keys), samples, size);
+    args.value = MatrixGrid::of_heads(per_key(value_, attention, 0, keys), samples, size);
     if (attention.cached_keys) {
       args.key = attention.cached_keys.sample_range(first, samples);
       args.value = attention.cached_values.sample_range(first, samples);

@@ -55,6 +55,13 @@ struct MatrixGrid {
   Index samples = 0, heads = 0;
   Index sample_stride = 0, head_stride = 0;
 
+  // From a row for each token, with its heads side by side.
+  static FF_INLINE MatrixGrid of_heads(const Matrix& all, Index samples, Index head_size) {
+    const Index tokens = all.rows / samples;
+    return {all.block(0, 0, tokens, head_size), samples, all.cols / head_size,
+            tokens * all.row_stride, head_size};
+  }
+
   FF_INLINE explicit operator bool() const { return static_cast<bool>(first); }
   FF_INLINE Matrix at(Index sample, Index head) const {
     Matrix matrix = first;

@@ -29,8 +29,8 @@ FF_DEVICE void start_group_scores(Scores& scores, const Kept& kept, const Step& 
   unrolled<Kept::kCols / 16>([&](int k) {
     const std::uint64_t a = hopper::describe(kept, 0, 16 * k),
                         b = hopper::describe(step, 0, 16 * k);
-    k == 0 ? hopper::start_product<T, false, false>(scores.blocks[0], a, b)
-           : hopper::start_product<T, false, true>(scores.blocks[0], a, b);
+    k == 0 ? hopper::start_product<T, false>(scores.blocks[0], a, b)
+           : hopper::start_product<T, true>(scores.blocks[0], a, b);
   });
   hopper::commit_products();
 }

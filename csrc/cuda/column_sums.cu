@@ -10,22 +10,6 @@ struct Parameters {
 
 constexpr int kThreads = 256;
 
-// Rows `first`, `first + step` and so on, with several of them on their way at once.
-template <int W, Dtype kKnown>
-FF_DEVICE Pack<W> sum_rows(const Matrix& x, Index first, Index step, Index col) {
-  constexpr int kAtOnce = W == 1 ? 16 : 4;
-  Pack<W> sum = {};
-  FF_ROLLED
-  for (; col < x.cols && first < x.rows; first += kAtOnce * step) {
-    Fetched<W> bits[kAtOnce] = {};
-    unrolled<kAtOnce>([&](int i) {
-      if (first + i * step < x.rows) bits[i] = fetch<W, kKnown>(x, first + i * step, col);
-    });
-    unrolled<kAtOnce>([&](int i) { sum = sum + decode(bits[i], dtype_of<kKnown>(x)); });
-  }
-  return sum;
-}
-
 // A block takes kAcross columns, and its other threads share out the rows.
 template <int kAcross>
 __global__ void __launch_bounds__(kThreads)

@@ -19,6 +19,22 @@ struct ColumnSums {
 // The second stage. Two sums of one shape can share a launch.
 void finish(const ColumnSums& first, const ColumnSums& second, Context& context);
 
+// Rows `first`, `first + step` and so on, with several of them on their way at once.
+template <int W, Dtype kKnown>
+FF_DEVICE Pack<W> sum_rows(const Matrix& x, Index first, Index step, Index col) {
+  constexpr int kAtOnce = W == 1 ? 16 : 4;
+  Pack<W> sum = {};
+  FF_ROLLED
+  for (; col < x.cols && first < x.rows; first += kAtOnce * step) {
+    Fetched<W> bits[kAtOnce] = {};
+    unrolled<kAtOnce>([&](int i) {
+      if (first + i * step < x.rows) bits[i] = fetch<W, kKnown>(x, first + i * step, col);
+    });
+    unrolled<kAtOnce>([&](int i) { sum = sum + decode(bits[i], dtype_of<kKnown>(x)); });
+  }
+  return sum;
+}
+
 // The first stage, where thread t of the block has summed the pack of columns t % kAcross.
 // `exchange` is shared memory for a pack from each thread.
 template <int kThreads, int kAcross, int W>

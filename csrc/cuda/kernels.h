@@ -1,6 +1,8 @@
 // The CUDA kernels' launchers. Each queues its work on a stream of the current device and returns.
 #pragma once
 
+#include <span>
+
 #include "common/arguments.h"
 
 namespace ff::cuda {
@@ -38,6 +40,27 @@ struct SumOfRows {
   Matrix x, out;
 };
 
+// `grad` is what reaches `x weight^T + bias`. The gradients are optional, and may be float32.
+struct ProductBackward {
+  Matrix x, weight, grad, grad_weight, grad_bias;
+};
+
+// Of up to three products that share their input.
+struct InputGradient {
+  std::span<const ProductBackward> products;
+  Matrix residual, out;
+};
+
+// Of products that have as many tokens.
+struct WeightGradients {
+  static constexpr int kMostProducts = 8;
+
+  std::span<const ProductBackward> products;
+};
+
+// A matrix, or its transpose if that is what has dense rows.
+inline Matrix stored(const Matrix& m) { return m.col_stride == 1 ? m : m.transposed(); }
+
 // Any card runs these.
 void run(const SumOfRows& args, Context& context);
 void run(const SoftmaxForward& args, Context& context);
@@ -55,6 +78,13 @@ void run(const AttentionBackward& args, Context& context);
 void run(const Linear& args, Context& context);
 void run(const HiddenBackward& args, Context& context);
 void run(const Layers& args, Context& context);
+
+// These need Hopper's products, and operands that suit them.
+bool suits_backward(const Matrix& operand, const Card& card);
+bool suits_backward(std::span<const ProductBackward> products, const Card& card);
+bool have_one_layout(std::span<const ProductBackward> products);
+void run(const InputGradient& args, Context& context);
+void run(const WeightGradients& args, Context& context);
 
 // Why the current device cannot run the first group or the second, or null if it can.
 const char* row_kernel_problem();

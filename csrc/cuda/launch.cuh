@@ -33,7 +33,7 @@ Index resident_blocks(const void* kernel, int threads, Index shared_bytes, const
 // Grids are flat, because a second axis ends at 65,535. Every kernel calls follow_previous_kernel.
 template <class Parameters>
 void launch(void (*kernel)(Parameters), Index blocks, dim3 threads, Index shared_bytes,
-            const Parameters& parameters, const Context& context, unsigned cluster = 1) {
+            const Parameters& parameters, const Context& context) {
   if (blocks == 0) return;
   require(blocks <= std::numeric_limits<int>::max(), "the input needs more than 2^31 blocks");
   allow_shared_bytes(reinterpret_cast<const void*>(kernel), shared_bytes, context.card);
@@ -42,13 +42,11 @@ void launch(void (*kernel)(Parameters), Index blocks, dim3 threads, Index shared
   config.blockDim = threads;
   config.dynamicSmemBytes = shared_bytes;
   config.stream = static_cast<cudaStream_t>(context.stream);
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {cluster, 1, 1};
-  config.attrs = attributes;
-  config.numAttrs = cluster > 1 ? 2 : context.card.generation >= 9 && hopper::is_enabled;
+  cudaLaunchAttribute overlap = {};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &overlap;
+  config.numAttrs = context.card.generation >= 9 && hopper::is_enabled;
   check(start(kernel, config, parameters), "launching a kernel");
 }
 

@@ -218,6 +218,54 @@ void run(const Linear& args, Context& context) {
   });
 }
 
+bool suits_backward([[maybe_unused]] const Matrix& operand, [[maybe_unused]] const Card& card) {
+#ifdef FF_HOPPER
+  return hopper::runs_on(card) && hopper::suits_tma(operand);
+#else
+  return false;
+#endif
+}
+
+bool suits_backward(std::span<const ProductBackward> products, const Card& card) {
+  const Dtype dtype = products[0].grad.dtype;
+  const auto is_factor = [&](const Matrix& m) {
+    return m.dtype == dtype && suits_backward(m, card);
+  };
+  return dtype != Dtype::kFloat32 && std::ranges::all_of(products, [&](const ProductBackward& p) {
+           return is_factor(p.grad) && is_factor(stored(p.weight)) && p.weight.cols % kWide == 0 &&
+                  (!p.grad_weight ||
+                   (is_factor(p.x) && is_packable(stored(p.grad_weight)) &&
+                    (p.grad_weight.dtype == dtype || p.grad_weight.dtype == Dtype::kFloat32)));
+         });
+}
+
+void run(const InputGradient& args, Context& context) {
+  const auto is_usual = [&](const Matrix& m) {
+    return !m || (m.dtype == args.products[0].grad.dtype && is_packable(m));
+  };
+  require(suits_backward(args.products, context.card) && have_one_layout(args.products) &&
+              is_usual(args.residual) && is_usual(args.out),
+          "the input's gradient needs operands that TMA can read");
+#ifdef FF_HOPPER
+  hopper::run(args, context);
+#endif
+}
+
+void run(const WeightGradients& args, Context& context) {
+  require(args.products.size() <= WeightGradients::kMostProducts &&
+              suits_backward(args.products, context.card),
+          "the weights' gradients need operands that TMA can read");
+#ifdef FF_HOPPER
+  hopper::run(args, context);
+#endif
+}
+
+bool have_one_layout(std::span<const ProductBackward> products) {
+  return std::ranges::all_of(products, [&](const ProductBackward& product) {
+    return (product.weight.col_stride == 1) == (products[0].weight.col_stride == 1);
+  });
+}
+
 void run(const HiddenBackward& args, Context& context) {
   check_operands(args.x, args.weight);
 #ifdef FF_HOPPER

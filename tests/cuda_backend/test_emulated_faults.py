@@ -17,7 +17,7 @@ SYNCHRONISATIONS = [
     (path.name, number)
     for path in sorted((TESTS.parent / "csrc" / "cuda").rglob("*.cu*"))
     for number, line in enumerate(path.read_text().splitlines(), 1)
-    if re.search(r"(__sync(threads|warp)|wait_for_\w+<.*>|_cluster)\(\);|\.wait\(place", line)
+    if re.search(r"(__sync(threads|warp)|wait_for_\w+<.*>)\(\);|\.wait\(place", line)
     and "implied" not in line
 ]
 
@@ -63,7 +63,7 @@ def is_noticed(index, downwards, expected):
     try:
         return not all(map(torch.equal, results(index, downwards), expected))
     except RuntimeError as error:
-        return bool(re.search("under way|barrier|for ever|not running", str(error)))
+        return bool(re.search("under way|barrier|for ever", str(error)))
 
 
 @pytest.mark.parametrize("index", range(len(WORKLOADS)))

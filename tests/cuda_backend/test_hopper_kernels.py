@@ -18,8 +18,8 @@ pytestmark = [
     pytest.mark.parametrize("device", ["cuda-gpu", "cuda-emulated-upwards"], indirect=True),
     pytest.mark.parametrize("dtype", ["bfloat16", "float16"], indirect=True),
 ]
-# The rows and columns of a tile, and the blocks that share its weights.
-PLANS = [(128, 192, 2), (128, 192, 1), (128, 128, 2), (64, 128, 1), (64, 64, 1)]
+# The rows and columns of a tile.
+PLANS = [(128, 192), (128, 128), (64, 128), (64, 64)]
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def plan(request, expect_use):
     cuda_library.load().ff_cuda_force_plan(*request.param)
     with torch.autograd.set_multithreading_enabled(False):
         yield
-    cuda_library.load().ff_cuda_force_plan(0, 0, 0)
+    cuda_library.load().ff_cuda_force_plan(0, 0)
 
 
 def check(randn, rows, width, hidden, layout="contiguous", is_gated=False, frozen=(), **options):
@@ -83,6 +83,23 @@ def test_three_projections_of_different_widths(randn, expect_use, plan):
         found = qkv(x, weight, bias, weight[:8], bias[:8], weight[64:], bias[64:])
     for part, wanted in zip(found, (expected, expected[:, :8], expected[:, 64:]), strict=True):
         torch.testing.assert_close(part, wanted)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize("rows", [1, 100, 1300])
+def test_gradients_of_three_projections(randn, device, expect_use, layout, rows, monkeypatch):
+    """With many rows, the weights' last tiles are cut into pieces. Two weights are frozen."""
+    monkeypatch.setattr("fusedformer.backends.cuda.products_backward_on_cublas", None)
+    rows, width = (rows, 200) if device == "cpu" else (13 * rows, 1096)
+    layers = [
+        y for n in (136, 8, 72) for y in (arrange(randn(n, width, scale=0.1), layout), randn(n))
+    ]
+
+    def separately(x, *layers):
+        return [eager.linear(x, *layers[index : index + 2]) for index in (0, 2, 4)]
+
+    with expect_use():
+        conform(qkv, separately, randn(rows, width), *layers, frozen=(3, 6))
 
 
 @pytest.mark.parametrize(

@@ -76,14 +76,18 @@ def test_the_intended_instructions(instructions):
 @pytest.mark.skipif(bool(cuda_library.hopper_absence()), reason="they are not built")
 @pytest.mark.parametrize(
     ("family", "count", "own", "with_moved_registers"),
-    [("Tiling", 18, ["UTMALDG.*MULTICAST", "STSM"], 10), ("Banding", 8, ["UTMALDG.4D"], 8)],
-    ids=["products", "attention"],
+    [
+        ("6linear.*Tiling|hidden_backward.*Tiling", 18, ["UTMALDG.2D", "STSM", r"STG\.E\.128"], 10),
+        ("weight_gradients.*Tiling", 2, ["UTMALDG.2D"], 2),
+        ("Banding", 8, ["UTMALDG.4D", r"STG\.E\.128"], 8),
+    ],
+    ids=["products", "weight gradients", "attention"],
 )
 def test_hoppers_kernels_use_wgmma_and_tma(instructions, family, count, own, with_moved_registers):
-    kernels = [found for (_, name), found in instructions.items() if family in name]
+    kernels = [found for (_, name), found in instructions.items() if re.search(family, name)]
     assert len(kernels) == count
     for found in kernels:
-        for intended in (r"HGMMA\.64x\d+x16\.F32", r"STG\.E\.128", *own):
+        for intended in (r"HGMMA\.64x\d+x16\.F32", *own):
             assert uses(found, intended), intended
     assert sum(uses(found, "USETMAXREG") for found in kernels) == with_moved_registers
 

@@ -1,4 +1,4 @@
-// Runs CUDA kernels on the host, with a fiber for each thread of a cluster.
+// Runs CUDA kernels on the host, with a fiber for each thread of a block.
 //
 // It is as unkind as a GPU may be. A warp runs until it reaches a barrier before the next one
 // starts, in either order. Shared memory starts as NaN. An asynchronous copy spoils its target when
@@ -50,10 +50,8 @@ void join_warp(WarpInstruction instruction);
 bool join_block(Site site, bool vote);
 // Lets other warps run until `condition` holds. If none can make it hold, the launch fails.
 void wait_until(const std::function<bool()>& condition);
-// The running thread's number in its cluster.
+// The running thread's number in its block.
 int own_thread();
-// The place like `own` in the shared memory of the cluster's block `rank`, which must be running.
-char* in_block(int rank, const void* own);
 // What starts at an address in shared memory. Throws unless all `bytes` are the block's.
 char* shared_at(std::uint32_t address, int bytes);
 void queue_copy(void* to, const uint4& bytes);

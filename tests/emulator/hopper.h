@@ -11,7 +11,7 @@ namespace emulator {
 struct GroupProduct {
   float* sums;
   int width;
-  bool is_half, is_by_depth, adds;
+  bool is_half, is_by_depth[2], adds;
   std::uint64_t a, b;  // descriptors, or 0 for an `a` in `registers`
   std::uint32_t registers[4];
 };
@@ -29,11 +29,11 @@ void arrive(const void* barrier, int expected_bytes);
 void wait_for_phase(const void* barrier, int parity);
 void start_box(const void* barrier, void* to, std::uint32_t address, const CUtensorMap& map,
                Corner corner);
-// The barriers that are known by a number. The last one spans the cluster.
-inline constexpr int kClusterBarrier = 16;
+// The barriers that are known by a number.
+inline constexpr int kNumberedBarriers = 16;
 void join_numbered(int barrier, int threads, bool waits);
 
-// After each cluster. They throw if it left anything under way, unless it `has_failed`.
+// After each block. They throw if it left anything under way, unless it `has_failed`.
 void reset_products(bool has_failed);
 void reset_barriers(bool has_failed);
 

@@ -51,15 +51,10 @@ struct Fiber {
   std::unique_ptr<char[]> stack;
 };
 
-struct Block {
-  std::unique_ptr<char, void (*)(void*)> memory{nullptr, std::free};
-  unsigned index;
-  bool votes, outcome;
-};
-
 std::mutex one_launch;
-Block blocks[2];
-int threads, cluster, shared_bytes;
+std::unique_ptr<char, void (*)(void*)> block_memory{nullptr, std::free};
+bool votes, outcome;
+int threads, shared_bytes;
 Fiber fibers[kMostThreads];
 Lane lanes[kMostThreads];
 int running;
@@ -105,8 +100,6 @@ void serve() {
 void resume(int thread) {
   Fiber& fiber = fibers[running = thread];
   thread_index = fiber.index;
-  block_index = {blocks[thread / threads].index, 0, 0};
-  shared = blocks[thread / threads].memory.get();
   fiber.started ? switch_fiber(scheduler, fiber.registers) : start(fiber);
   if (failure) throw std::runtime_error(failure);
 }
@@ -122,11 +115,6 @@ void require_converged(int first, int count) {
       throw std::runtime_error("threads disagree about a barrier or a warp's instruction");
     }
   }
-}
-
-bool all_are(State state, int first, int count) {
-  return std::all_of(fibers + first, fibers + first + count,
-                     [&](const Fiber& fiber) { return fiber.state == state; });
 }
 
 bool any_waits(int first, int count) {
@@ -157,38 +145,26 @@ bool run_warp(int first) {
   }
 }
 
-// Until it can go no further by itself. Returns whether any of its threads ran.
-bool run_block(int rank) {
-  const int first = rank * threads;
-  for (bool has_run = false;; has_run = true) {
-    bool has_moved = false;
-    for (int warp = 0; warp < threads / 32; ++warp)
-      has_moved |= run_warp(first + 32 * in_order(warp, threads / 32));
-    if (!has_moved) return has_run;
-    if (any_waits(first, threads)) continue;
-    require_converged(first, threads);
-    if (fibers[first].state == State::kDone) return true;
-    blocks[rank].outcome = std::exchange(blocks[rank].votes, false);
-    release(first, threads);
-  }
-}
-
-void run_cluster(unsigned first_block) {
-  for (int rank = 0; rank < cluster; ++rank) {
-    blocks[rank].index = first_block + rank;
-    blocks[rank].votes = false;
-    std::memset(blocks[rank].memory.get(), 0xff, shared_bytes);
-  }
-  for (int thread = 0; thread < cluster * threads; ++thread) {
-    fibers[thread].index = {thread % threads % block_size.x, thread % threads / block_size.x, 0};
+void run_block(unsigned index) {
+  block_index = {index, 0, 0};
+  votes = false;
+  std::memset(shared, 0xff, shared_bytes);
+  for (int thread = 0; thread < threads; ++thread) {
+    fibers[thread].index = {thread % block_size.x, thread / block_size.x, 0};
     fibers[thread].copies.clear();
     fibers[thread].group = 0;
   }
-  release(0, cluster * threads);
-  while (!all_are(State::kDone, 0, cluster * threads)) {
+  release(0, threads);
+  for (;;) {
     bool has_moved = false;
-    for (int rank = 0; rank < cluster; ++rank) has_moved |= run_block(in_order(rank, cluster));
+    for (int warp = 0; warp < threads / 32; ++warp)
+      has_moved |= run_warp(32 * in_order(warp, threads / 32));
     if (!has_moved) throw std::runtime_error("the threads wait for each other for ever");
+    if (any_waits(0, threads)) continue;
+    require_converged(0, threads);
+    if (fibers[0].state == State::kDone) return;
+    outcome = std::exchange(votes, false);
+    release(0, threads);
   }
 }
 
@@ -205,31 +181,24 @@ cudaError_t launch(const void* kernel, const cudaLaunchConfig_t& config,
   const std::lock_guard lock(one_launch);
   block_size = config.blockDim;
   grid_size = config.gridDim;
-  threads = block_size.x * block_size.y, shared_bytes = config.dynamicSmemBytes, cluster = 1;
-  for (unsigned i = 0; i < config.numAttrs; ++i) {
-    if (config.attrs[i].id == cudaLaunchAttributeClusterDimension)
-      cluster = config.attrs[i].val.clusterDim.x;
-  }
-  if (threads == 0 || threads % 32 || cluster * threads > kMostThreads || grid_size.x == 0 ||
-      grid_size.y * grid_size.z * block_size.z != 1 || cluster > 2 || grid_size.x % cluster ||
-      (config.numAttrs > 0 && !is_hopper) || shared_bytes > most_shared_bytes() ||
+  threads = block_size.x * block_size.y, shared_bytes = config.dynamicSmemBytes;
+  if (threads == 0 || threads % 32 || threads > kMostThreads || grid_size.x == 0 ||
+      grid_size.y * grid_size.z * block_size.z != 1 || (config.numAttrs > 0 && !is_hopper) ||
+      shared_bytes > most_shared_bytes() ||
       (shared_bytes > kUnaskedSharedBytes && !asked_for_shared_memory.contains(kernel))) {
     return cudaErrorInvalidConfiguration;
   }
   if (skips_kernels) return cudaSuccess;
-  for (int rank = 0; rank < cluster; ++rank) {
-    // Of the exact size, so that AddressSanitizer guards both ends.
-    void* memory = nullptr;
-    if (posix_memalign(&memory, 1024, shared_bytes)) return cudaErrorMemoryAllocation;
-    blocks[rank].memory.reset(static_cast<char*>(memory));
-  }
+  // Of the exact size, so that AddressSanitizer guards both ends.
+  void* memory = nullptr;
+  if (posix_memalign(&memory, 1024, shared_bytes)) return cudaErrorMemoryAllocation;
+  block_memory.reset(shared = static_cast<char*>(memory));
   kernel_body = &body;
   ++launches;
   failure = nullptr;
   try {
-    const int clusters = grid_size.x / cluster;
-    for (int index = 0; index < clusters; ++index) {
-      run_cluster(in_order(index, clusters) * cluster);
+    for (unsigned index = 0; index < grid_size.x; ++index) {
+      run_block(in_order(index, grid_size.x));
       reset_hopper(false);
     }
   } catch (...) {
@@ -249,9 +218,9 @@ void join_warp(WarpInstruction instruction) {
 
 bool join_block(Site site, bool vote) {
   fibers[running].barrier_line = site.line;
-  blocks[running / threads].votes |= vote;
+  votes |= vote;
   pause(State::kAtBarrier);
-  return blocks[running / threads].outcome;
+  return outcome;
 }
 
 void wait_until(const std::function<bool()>& condition) {
@@ -260,12 +229,6 @@ void wait_until(const std::function<bool()>& condition) {
 }
 
 int own_thread() { return running; }
-
-char* in_block(int rank, const void* own) {
-  if (rank >= cluster || all_are(State::kDone, rank * threads, threads))
-    fail("a block reaches into one that is not running");
-  return blocks[rank].memory.get() + (static_cast<const char*>(own) - shared);
-}
 
 char* shared_at(std::uint32_t address, int bytes) {
   if (address < kSharedStart || address + bytes > kSharedStart + shared_bytes)

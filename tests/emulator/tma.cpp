@@ -1,4 +1,4 @@
-// TMA, and the barriers that some of a cluster's threads can wait at.
+// TMA, and the barriers that some of a block's threads can wait at.
 #include <algorithm>
 #include <cstring>
 #include <map>
@@ -38,7 +38,7 @@ struct Numbered {
 };
 
 std::map<const void*, Barrier> barriers;
-std::map<std::pair<const void*, int>, Numbered> numbered;
+std::map<int, Numbered> numbered;
 int boxes_started;
 
 Barrier& barrier_at(const void* address) {
@@ -130,7 +130,7 @@ void start_box(const void* barrier, void* to, std::uint32_t address, const CUten
 }
 
 void join_numbered(int number, int threads, bool waits) {
-  Numbered& barrier = numbered[{number == kClusterBarrier ? nullptr : shared, number}];
+  Numbered& barrier = numbered[number];
   const int phase = barrier.phase;
   if (++barrier.arrived == threads) barrier = {0, phase + 1};
   if (waits) wait_until([&] { return barrier.phase != phase; });

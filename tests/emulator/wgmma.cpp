@@ -59,7 +59,7 @@ void multiply_oldest(Queue* own, int first_thread) {
   const GroupProduct product = own->products.front().product;
   const int top = first_thread / 32 * 16;
   float a[16][kWidest], b[16][kWidest], c[16][kWidest] = {};
-  if (product.a) read_operand(product.a, false, product.is_half, top, 16, a);
+  if (product.a) read_operand(product.a, product.is_by_depth[0], product.is_half, top, 16, a);
   for (int lane = 0; lane < 32 && !product.a; ++lane) {
     for (int i = 0; i < 8; ++i) {
       const int place = cute::GMMA::ALayout_64x16{}(first_thread + lane, i);
@@ -67,7 +67,7 @@ void multiply_oldest(Queue* own, int first_thread) {
       a[place / 64][place % 64 - top] = widened(pair >> i % 2 * 16, product.is_half);
     }
   }
-  read_operand(product.b, product.is_by_depth, product.is_half, 0, product.width, b);
+  read_operand(product.b, product.is_by_depth[1], product.is_half, 0, product.width, b);
   for (int m = 0; m < 16; ++m) {
     for (int k = 0; k < 16; ++k) {
       for (int n = 0; n < product.width; ++n) c[m][n] += a[k][m] * b[k][n];
@@ -102,7 +102,7 @@ void finish_products(int pending_commits) {
   queues[own_thread()].pending = pending_commits;
   join_warp(finish_warps_products);
   // A warp whose group has left it alone would hang.
-  join_numbered(kClusterBarrier - 1 - thread_index.x / 128, 128, false);
+  join_numbered(kNumberedBarriers - 1 - thread_index.x / 128, 128, false);
 }
 
 void reset_products(bool has_failed) {

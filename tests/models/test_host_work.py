@@ -79,6 +79,5 @@ def test_a_layer_is_seven_launches(device, head, needs_gradients):
     torchs = [
         name for name in names if name in ("aten::addmm", "aten::mm", "aten::add", "aten::clone")
     ]
-    assert ("fusedformer::layers_cuda" in names) != needs_gradients
-    # Block by block, a pre-norm layer adds its last residual apart.
-    assert launches() - before + len(torchs) == 7 + (needs_gradients and head == "ViTModel")
+    assert f"fusedformer::{'layer_forward' if needs_gradients else 'layers'}_cuda" in names
+    assert launches() - before + len(torchs) == 7

@@ -2,14 +2,13 @@
 
 import copy
 import sys
-from collections import Counter
 
 import pytest
 import torch
 from torch import nn
 
 import fusedformer as ff
-from conformance import FASTEST_CPU, conform_modules, randomize
+from conformance import FASTEST_CPU, conform_modules, nodes_behind, randomize
 from fusedformer import backends
 from fusedformer.layers import program
 from fusedformer.layers.chain import Chain
@@ -130,15 +129,6 @@ def test_a_weight_that_does_not_fit_is_left_to_the_ops(change):
         fused(**inputs)
 
 
-def nodes_behind(out):
-    seen, waiting = set(), [out.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += (following for following, _ in node.next_functions)
-    return Counter(node.name() for node in seen)
-
-
 @pytest.mark.parametrize("head", STACKS)
 @pytest.mark.parametrize("is_training", [False, True])
 def test_one_node_for_each_layer(head, is_training, monkeypatch):
@@ -149,6 +139,15 @@ def test_one_node_for_each_layer(head, is_training, monkeypatch):
     out = fused.train(is_training)(**inputs_for(fused), **options)[0]
     assert alone == ["add_rms_norm"] * stacks * head.startswith("T5")  # after the last layer
     assert nodes_behind(out)["_LayerNodeBackward"] == 2 * stacks
+
+
+@pytest.mark.parametrize("head", ["GPT2Model", "Qwen3Model", "T5Model"])
+@pytest.mark.parametrize("first", [0, 1], ids=["with the output", "alone"])
+def test_a_node_fills_a_new_cache_and_takes_its_gradients(head, first):
+    fused, stock = pair(head)
+    out = fused(**inputs_for(fused, "none"))[0]
+    assert nodes_behind(out)["_LayerNodeBackward"] == (4 if head == "T5Model" else 2)
+    conform_modules(fused, stock, lambda m, _: tensors(m(**inputs_for(m, "none")))[first:])
 
 
 def op_by_op(monkeypatch):

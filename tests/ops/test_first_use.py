@@ -150,7 +150,9 @@ def test_a_sample_is_small_and_has_the_callers_widths():
 
 @on_cuda
 @pytest.mark.parametrize("op", direct._USUAL_CALLS)
-def test_each_op_of_the_layer_loop_is_checked(default, op):
+@pytest.mark.parametrize("trains", [False, True])
+def test_each_op_of_the_layer_loops_is_checked(default, op, trains):
     with emulated_gpu.as_hopper():
-        assert direct.native_kernels(op, torch.device("cpu"), torch.bfloat16) is not None
-    assert [(use.op, verdict) for use, verdict in first_use.verdicts.items()] == [(op, True)]
+        assert direct.native_kernels(op, torch.device("cpu"), torch.bfloat16, trains) is not None
+    assert {(use.op, verdict) for use, verdict in first_use.verdicts.items()} == {(op, True)}
+    assert any(use.needs_gradients for use in first_use.verdicts) == trains

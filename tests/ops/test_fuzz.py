@@ -14,6 +14,7 @@ from calls import CALLS, call, inputs, results
 from conformance import FASTEST_CPU, LAYOUTS, arrange, assert_same_answer
 from fusedformer import backends
 from fusedformer.ops.arguments import ArgumentError
+from tiny_models import pair
 
 DTYPES = [*backends.DTYPES, torch.float64, torch.bool, torch.int32, torch.int64]
 often = settings(max_examples=4 * settings.default.max_examples)
@@ -106,6 +107,13 @@ def private_calls(backend, device, dtype):
                 )
             decoder = ff.nn.TransformerDecoderLayer(16, 2, 24, norm_first=True)
             decoder.to(device, dtype).eval()(*[x.to(device, dtype)] * 2)
+            generator = pair("Qwen3ForCausalLM", head_dim=8)[0].to(device, dtype)
+            generator.generate(torch.tensor([[3, 4]]), min_new_tokens=2, max_new_tokens=2)
+        layer.train()(x.to(device, dtype)).sum().backward()
+        if backend == "cpu":
+            ff.quantize(torch.nn.Linear(32, 40))(torch.randn(3, 32))
+            with torch.no_grad():
+                ff.quantize(layer)(x.to(dtype))
     if backend == "cpu" or dtype != torch.float32:  # CUDA's layer loop takes half precision
         kernel, args = next(x for x in calls if len(x[1]) == 20 and x[1][8] is not None)
         pooled = 0, False, torch.arange(3, device=device), None, None, args[-1][:, :2]

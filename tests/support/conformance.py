@@ -1,6 +1,7 @@
 """The one comparison behind every test of values."""
 
 import copy
+from collections import Counter
 from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
@@ -198,6 +199,15 @@ def kernel_calls():
         elif event.name.startswith("fusedformer::") and event.name.endswith("_cpu"):
             name = event.name.removeprefix("fusedformer::").removesuffix("_cpu")
             calls.append((name, tuple(event.input_shapes[0])))
+
+
+def nodes_behind(out):
+    seen, waiting = set(), [out.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += (following for following, _ in node.next_functions)
+    return Counter(node.name() for node in seen)
 
 
 def assert_same_but_for_a_step(found, expected):

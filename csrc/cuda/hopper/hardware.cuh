@@ -66,16 +66,16 @@ FF_DEVICE void pin(std::uint32_t& pair) { asm volatile("" : "+r"(pair)); }
   if constexpr (8 * N == width && !std::is_same_v<T, __half>) \
   FF_WGMMA_OF("bf16", width, __VA_ARGS__)
 
-// Starts sums (64 x 8N) = a (64 x 16) b^T, plus the sums if kAdds. With kByDepth, b holds that
-// transpose.
-template <class T, bool kByDepth, bool kAdds, int N>
+// Starts sums (64 x 8N) = a (64 x 16) b^T, plus the sums if kAdds. A factor that is by depth
+// is stored transposed.
+template <class T, bool kAdds, bool kFirstByDepth = false, bool kSecondByDepth = false, int N>
 FF_DEVICE void start_product(float (&sums)[N][4], std::uint64_t a, std::uint64_t b) {
   static_assert(N == 4 || N == 8 || N == 16 || N == 24);
-#define FF_INPUTS "l"(a), "l"(b), "n"(int{kAdds}), "n"(int{kByDepth})
-  FF_WGMMA(32, "%16, %17, %18, 1, 1, 0, %19", FF_INPUTS);
-  FF_WGMMA(64, "%32, %33, %34, 1, 1, 0, %35", FF_INPUTS);
-  FF_WGMMA(128, "%64, %65, %66, 1, 1, 0, %67", FF_INPUTS);
-  FF_WGMMA(192, "%96, %97, %98, 1, 1, 0, %99", FF_INPUTS);
+#define FF_INPUTS "l"(a), "l"(b), "n"(int{kAdds}), "n"(int{kFirstByDepth}), "n"(int{kSecondByDepth})
+  FF_WGMMA(32, "%16, %17, %18, 1, 1, %19, %20", FF_INPUTS);
+  FF_WGMMA(64, "%32, %33, %34, 1, 1, %35, %36", FF_INPUTS);
+  FF_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68", FF_INPUTS);
+  FF_WGMMA(192, "%96, %97, %98, 1, 1, %99, %100", FF_INPUTS);
 #undef FF_INPUTS
 }
 
@@ -145,10 +145,6 @@ FF_DEVICE void order_before_copies() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-FF_DEVICE void synchronize_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
 // In shared memory. A phase ends once enough threads have arrived, and all the bytes that they
 // expect.
 class Barrier {
@@ -157,7 +153,7 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
                  : "memory");
   }
-  // For TMA and for other blocks.
+  // For TMA.
   static FF_DEVICE void publish_initialization() {
     asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::
                      : "memory");
@@ -169,19 +165,11 @@ class Barrier {
                  : "memory");
   }
   // Once for all lanes.
-  FF_DEVICE void arrive_as_warp() {
+  FF_DEVICE void arrive_as_warp(bool is_due = true) {
     asm volatile(
         "{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
             address()),
-        "r"(threadIdx.x % 32)
-        : "memory");
-  }
-  FF_DEVICE void arrive_in_block(int rank, bool arrives) {
-    asm volatile(
-        "{ .reg .pred p; .reg .b32 there; setp.ne.b32 p, %2, 0;"
-        "@p mapa.shared::cluster.u32 there, %0, %1;"
-        "@p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
-        "r"(rank), "r"(int{arrives})
+        "r"(threadIdx.x % 32 | !is_due)
         : "memory");
   }
 
@@ -194,21 +182,13 @@ class Barrier {
         : "memory");
   }
 
-  // Starts a copy that reports here. With `to_pair` it fills the same place, and reports to the
-  // same barrier, in both blocks of the cluster.
-  FF_DEVICE void start_copy(const void* to, const CUtensorMap& map, int row, int col,
-                            bool to_pair = false) {
-#define FF_COPY "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define FF_INPUTS "r"(shared_address(to)), "l"(&map), "r"(col), "r"(row), "r"(address())
-    if (to_pair) {
-      asm volatile(FF_COPY ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::FF_INPUTS,
-                   "h"(std::uint16_t{3})
-                   : "memory");
-    } else {
-      asm volatile(FF_COPY " [%0], [%1, {%2, %3}], [%4];" ::FF_INPUTS : "memory");
-    }
-#undef FF_COPY
-#undef FF_INPUTS
+  // Starts a copy that reports here.
+  FF_DEVICE void start_copy(const void* to, const CUtensorMap& map, int row, int col) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+        "l"(&map), "r"(col), "r"(row), "r"(address())
+        : "memory");
   }
   // The same for a grid of matrices.
   FF_DEVICE void start_copy(const void* to, const CUtensorMap& map, int sample, int head, int row,

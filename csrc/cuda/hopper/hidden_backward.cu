@@ -1,8 +1,7 @@
 // Hopper's product with the derivative of an epilogue.
 #include "cuda/column_sums.cuh"
 #include "cuda/epilogue.cuh"
-#include "cuda/hopper/product.cuh"
-#include "cuda/hopper/products.h"
+#include "cuda/hopper/projections.cuh"
 
 namespace ff::cuda::hopper {
 namespace {
@@ -30,9 +29,9 @@ struct Backward {
     Pack<kWide> grad_bias = {};
     auto next = place(0).fetch(epilogue.pre_activation);
     FF_ROLLED
-    for (int index = 0; index < B::kPatches; ++index) {
+    for (int index = 0; index < Patches<B>::kCount; ++index) {
       const auto pre = next;
-      if (index + 1 < B::kPatches) next = place(index + 1).fetch(epilogue.pre_activation);
+      if (index + 1 < Patches<B>::kCount) next = place(index + 1).fetch(epilogue.pre_activation);
       const auto grad_pre =
           differentiate(epilogue, place(index), pre, [&] { return patches.values(index); });
       if (!parameters.grad_bias) continue;
@@ -58,22 +57,19 @@ struct Backward {
 template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::kBlocksAtOnce)
     hidden_backward(const __grid_constant__ Parameters parameters) {
-  Product<B>(parameters.operands).run(Backward<B>{parameters});
+  project<B>(parameters.operands, Backward<B>{parameters});
 }
 
 }  // namespace
 
 void run(const HiddenBackward& args, Context& context) {
   with_half_type(args.x.dtype, [&]<class T>() {
-    using B = Tiling<T, true, 128, 128>;
+    using B = Tiling<T, ByDepth::kWeight, 128, 128>;
     const Projection projection{args.weight, {}};
-    const Operands operands = operands_for<B>(
-        {args.x, &projection, 1}, forced_plan.team ? forced_plan.team : team_for(args.x));
+    const Operands operands = operands_for<B>({args.x, &projection, 1});
     const Parameters parameters{
-        operands,
-        args.epilogue,
-        {args.epilogue.grad_bias, 4 * Index{operands.down} * operands.team, context}};
-    launch_product<B>(hidden_backward<B>, parameters, context);
+        operands, args.epilogue, {args.epilogue.grad_bias, 4 * Index{operands.down}, context}};
+    launch_product<B>(hidden_backward<B>, operands.tiles(), parameters, context);
     finish(parameters.grad_bias, {}, context);
   });
 }

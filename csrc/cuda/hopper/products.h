@@ -12,9 +12,9 @@ inline std::atomic<bool> is_enabled = false;
 
 inline bool runs_on(const Card& card) { return is_enabled && card.generation == 9; }
 
-// A tile of the result, and whether two blocks share each tile of weights.
+// A tile of the result.
 struct Plan {
-  int rows, cols, team;
+  int rows, cols;
 };
 // For tests and tuning: what this thread's products use instead of their own choice, unless it is
 // zeros.
@@ -24,6 +24,8 @@ inline thread_local Plan forced_plan = {};
 // aligned columns, and in backward they must.
 void run(const Linear& args, Context& context);
 void run(const HiddenBackward& args, Context& context);
+void run(const InputGradient& args, Context& context);
+void run(const WeightGradients& args, Context& context);
 
 bool takes(const Attention& args);
 void run(const Attention& args, Context& context);

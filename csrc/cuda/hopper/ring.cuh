@@ -52,11 +52,8 @@ class Ring {
   }
 
   // By a whole warp.
-  FF_DEVICE void release(Place place) { emptied_[place.slot].arrive_as_warp(); }
-  // The same in each of the cluster's first `blocks`.
-  FF_DEVICE void release(Place place, unsigned blocks) {
-    const unsigned lane = threadIdx.x % kWarp;
-    emptied_[place.slot].arrive_in_block(lane, lane < blocks);
+  FF_DEVICE void release(Place place, bool is_due = true) {
+    emptied_[place.slot].arrive_as_warp(is_due);
   }
 
  private:

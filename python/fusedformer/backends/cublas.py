@@ -7,6 +7,7 @@ from typing import Any
 from fusedformer.backends import cuda, tiled_loss, torch_products
 
 qkv = torch_products.qkv
+products_backward = cuda.products_backward_on_cublas
 linear = partial(torch_products.linear, cuda)
 linear_cross_entropy = partial(tiled_loss.linear_cross_entropy, sys.modules[__name__])
 feed_forward = partial(torch_products.feed_forward, cuda)

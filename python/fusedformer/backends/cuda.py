@@ -1,7 +1,7 @@
 """The kernels of csrc/cuda, and which products they leave to cuBLAS."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -39,7 +39,10 @@ _linear = _kernel("linear")
 _qkv = _kernel("qkv")
 _hidden_backward = _kernel("hidden_backward")
 _sum_rows = _kernel("sum_rows")
+_products_backward = _kernel("products_backward")
 layers = _kernel("layers")
+layer_forward = _kernel("layer_forward")
+layer_backward = _kernel("layer_backward")
 
 add_product = torch_products.add_product
 linear_cross_entropy = partial(tiled_loss.linear_cross_entropy, _this)
@@ -56,7 +59,11 @@ def _can_multiply(x: Tensor) -> bool:
 
 def _is_as_fast_as_cublas(x: Tensor) -> bool:
     """Even at a large product with nothing fused into it."""
-    return backends.uses_hopper and _can_multiply(x) and cuda_library.runs_hopper_products(x.device)
+    return x.dtype is not torch.float32 and has_hopper_products(x.device)
+
+
+def has_hopper_products(device: torch.device) -> bool:
+    return backends.uses_hopper and cuda_library.runs_hopper_products(device)
 
 
 def _has_rows(x: Tensor, most: int) -> bool:
@@ -122,7 +129,20 @@ def _summed(x: Tensor) -> Tensor:
     return out
 
 
-products_backward = partial(torch_products.products_backward, sum_rows=_summed)
+products_backward_on_cublas = partial(torch_products.products_backward, sum_rows=_summed)
+
+
+def products_backward(
+    x: Tensor, grads: Sequence[Tensor], weights: Sequence[Tensor], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    if _is_as_fast_as_cublas(x):
+        found = [x.new_empty(x.shape) if needs[0] else None]
+        for index, weight in enumerate(weights):
+            found.append(torch_products.laid_out_like(weight) if needs[2 * index + 1] else None)
+            found.append(x.new_empty(len(weight)) if needs[2 * index + 2] else None)
+        if _products_backward(x, [grad.contiguous() for grad in grads], weights, *found):
+            return found
+    return products_backward_on_cublas(x, grads, weights, needs)
 
 
 def hidden_backward(grad_out: Tensor, *rest: Any) -> None:

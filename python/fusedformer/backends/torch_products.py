@@ -28,6 +28,16 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tens
     return out
 
 
+def _is_by_columns(weight: Tensor) -> bool:
+    """A gradient is laid out like its weight, so that autograd need not copy it."""
+    return weight.stride(0) < weight.stride(1)
+
+
+def laid_out_like(weight: Tensor) -> Tensor:
+    shape = weight.shape
+    return weight.new_empty(shape[::-1]).t() if _is_by_columns(weight) else weight.new_empty(shape)
+
+
 def products_backward(
     x: Tensor,
     grads: Sequence[Tensor],
@@ -44,9 +54,8 @@ def products_backward(
             grad_x = grad.mm(weight) if grad_x is None else grad_x.addmm_(grad, weight)
         if not needs[2 * index + 1]:
             found.append(None)
-        else:  # laid out like the weight, so that autograd need not copy it
-            by_columns = weight.stride(0) < weight.stride(1)
-            found.append(rows.t().mm(grad).t() if by_columns else grad.t().mm(rows))
+        else:
+            found.append(rows.t().mm(grad).t() if _is_by_columns(weight) else grad.t().mm(rows))
         found.append(sum_rows(grad) if needs[2 * index + 2] else None)
     return [None if grad_x is None else grad_x.view(x.shape), *found]
 

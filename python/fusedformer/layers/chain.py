@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedformer import backends
 from fusedformer.layers.context import Context, Mask, Pool
 from fusedformer.layers.description import (
     Adapted,
+    Attention,
     FeedForward,
     Head,
     Layer,
@@ -18,10 +21,12 @@ from fusedformer.layers.description import (
     has_dropout,
     leaves_of,
 )
+from fusedformer.layers.encoding import Unsupported
 from fusedformer.layers.executor import execute
 from fusedformer.layers.node import run_as_one_node
-from fusedformer.layers.program import Program, Unsupported
+from fusedformer.layers.program import Program
 from fusedformer.layers.steps import STEPS
+from fusedformer.layers.training import TrainedLayer
 from fusedformer.ops import tracing
 
 
@@ -70,6 +75,14 @@ class Chain:
                 return Program(self.layers, self._head)
         return None
 
+    @cached_property
+    def _trained(self) -> list[TrainedLayer | None]:
+        found: list[TrainedLayer | None] = [None] * len(self.layers)
+        for index in compress(range(len(found)), self._suits_one_node):
+            with suppress(Unsupported):
+                found[index] = TrainedLayer(self.layers[index], self._leaves[index])
+        return found
+
     def weights(self) -> list[Tensor] | None:
         """None unless the layers read nothing else, call no module and draw no random number."""
         return None if self._program is None else self._program.weights()
@@ -87,21 +100,46 @@ class Chain:
             and (out := program.run(x, context, masks or [context.mask], pools)) is not None
         ):
             return out
-        for index, layer in enumerate(self.layers):
-            if masks:
-                context = context._replace(mask=masks[index])
-            if pools and index == len(self.layers) - 1:
-                context = context.pooling(pools)
-            out = None
-            if is_plain and context.cache is None and self._suits_one_node[index]:
-                out = run_as_one_node(
-                    layer, self._leaves[index], x, context, self._has_dropout[index]
-                )
-            x = execute(layer, x, context, STEPS) if out is None else out
+        for index in range(len(self.layers)):
+            context = context._replace(mask=masks[index]) if masks else context
+            is_last = index == len(self.layers) - 1
+            x = self._run_layer(index, x, context, pools if is_last else None, is_plain)
         if self._head is None:
             return x
         norm, projection = self._head
         return STEPS.project(x if norm is None else STEPS.add_norm(x, None, 0.0, norm), projection)
+
+    def _run_layer(
+        self, index: int, x: Tensor, context: Context, pools: Pool | None, is_plain: bool
+    ) -> Tensor:
+        layer, pooling = self.layers[index], context.pooling(pools) if pools else context
+        cache, cached = context.cache, []
+        if cache is not None:  # transformers makes one in training too, unless it is told not to
+            cached = [x.body for x in layer.sublayers if isinstance(x.body, Attention)]
+        if (
+            is_plain
+            and self._suits_one_node[index]
+            and all(cache and cache.is_empty(x) for x in cached)
+        ):
+            found = self._as_one_node(index, x, context, pooling)
+            if found is not None:
+                for body, key, value in zip(cached, found[1::2], found[2::2], strict=True):
+                    context.extend_cache(body, key, value)
+                return found[0]
+        return execute(layer, x, pooling, STEPS)
+
+    def _as_one_node(
+        self, index: int, x: Tensor, context: Context, pooling: Context
+    ) -> Sequence[Tensor] | None:
+        """The output, and with a cache each attention's keys and values."""
+        # Only the tape pools. It takes the host longer than all of a small batch takes a GPU.
+        is_worth_it = not pooling.pools or x.numel() <= backends.SMALL
+        if is_worth_it and (x.is_cuda or backends.forced == "cuda"):
+            trained = self._trained[index]
+            if trained is not None and (found := trained.run(x, context)) is not None:
+                return (pooling.pooled(found[0]), *found[1:]) if pooling.pools else found
+        layer, leaves = self.layers[index], self._leaves[index]
+        return run_as_one_node(layer, leaves, x, pooling, self._has_dropout[index])
 
     def _is_plain(self, x: Tensor, context: Context) -> bool:
         packing = context.packing

@@ -39,6 +39,9 @@ class KVCache(Protocol):
     def stored(self, attention: Attention) -> tuple[Tensor, Tensor] | None:
         """Cross-attention's, once they have been computed."""
 
+    def is_empty(self, attention: Attention) -> bool:
+        """Whether `extend` would return just what it is given."""
+
     def extend(self, attention: Attention, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Stores these, and returns all that the attention sees."""
 
@@ -97,6 +100,13 @@ class Context(NamedTuple):
 
     def mask_for(self, reads_memory: bool) -> Mask:
         return self.memory_mask if reads_memory else self.mask
+
+    def extend_cache(self, body: Attention, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.cache is not None
+        if (angles := self.mask.angles) is not None and angles[0].dtype != key.dtype:
+            # Under autocast, float32 angles widen the keys that transformers stores.
+            key = key.to(torch.promote_types(key.dtype, angles[0].dtype))
+        return self.cache.extend(body, key, value)
 
     def pooling(self, pools: Pool) -> "Context":
         """A window lines up the last query with the last key, so it cannot go with `Pool.FIRST`."""

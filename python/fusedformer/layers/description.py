@@ -35,7 +35,10 @@ class Dense(NamedTuple):
     is_int8: bool = False
 
     def read(self) -> tuple[Tensor, Tensor | None]:
-        weight, bias = _read(self.module, *self.names)
+        return self.view(*_read(self.module, *self.names))
+
+    def view(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Its part of the module's parameters."""
         weight = weight.t() if self.is_transposed else weight
         if self.share[2] == 1:
             return weight, bias

@@ -44,8 +44,9 @@ _place = attrgetter("device", "layout")
 
 def run_as_one_node(
     layer: Layer, leaves: Leaves, x: Tensor, context: Context, has_dropout: bool
-) -> Tensor | None:
-    """None where this does not apply. `leaves` are all of the layer's."""
+) -> Sequence[Tensor] | None:
+    """The output, and for a cache, which must be empty, each attention's keys and values. None
+    where this does not apply. `leaves` are all of the layer's."""
     weights = [tensor for leaf in leaves for tensor in leaf.read()]
     tensors = x, context.memory, context.mask.bias, context.memory_mask.bias, *weights
     # Masks have dtypes of their own.
@@ -70,10 +71,8 @@ def run_as_one_node(
         return None
     if not _may_have_kernels(layer.sublayers[0].body, x, context):
         return None
-    # The node must not keep these alive by itself, or a checkpoint would not free them.
-    bare = _with_tensors(context, None, None, None)
     try:
-        return _LayerNode.apply(_Call(layer, leaves, bare, torch.is_grad_enabled()), *tensors)
+        return _LayerNode.apply(Call.of(layer, leaves, context), *tensors)
     except _NoKernel:
         return None
 
@@ -97,11 +96,19 @@ class _NoKernel(Exception):
     """An op goes to PyTorch's own operators, which need autograd."""
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     layer: Layer
     leaves: Leaves
     context: Context
     records: bool
+    returns_keys: bool
+
+    @classmethod
+    def of(cls, layer: Layer, leaves: Leaves, context: Context) -> "Call":
+        # A node must not keep tensors alive by itself, or a checkpoint would not free them.
+        bare = _with_tensors(context, None, None, None)
+        bare = bare if context.cache is None else bare._replace(cache=None)
+        return cls(layer, leaves, bare, torch.is_grad_enabled(), context.cache is not None)
 
 
 def _with_tensors(context: Context, memory: Any, bias: Any, memory_bias: Any) -> Context:
@@ -146,7 +153,7 @@ class _Entry(NamedTuple):
 
 
 class _Tape(Steps):
-    def __init__(self, call: _Call, tensors: Sequence[Any], needs: Sequence[bool]) -> None:
+    def __init__(self, call: Call, tensors: Sequence[Any], needs: Sequence[bool]) -> None:
         pairs = zip(tensors[4::2], tensors[5::2], strict=True)
         self._weights = dict(zip(map(id, call.leaves), pairs, strict=True))
         # A CPU has one backend for every op.
@@ -159,6 +166,7 @@ class _Tape(Steps):
         self.entries: list[_Entry] = []
         self.saved: list[Any] = list(tensors)
         self.seeds: list[int] = []  # their places in `saved`
+        self.keys_and_values: list[Tensor] = []
 
     def run(self, op: Op, args: Any, training: bool) -> tuple[Any, Any, Sequence[Tensor]]:
         """The backend, the arguments with their seed, and the results."""
@@ -287,11 +295,12 @@ class _Tape(Steps):
             check_mask("attention", "attn_mask", args[3], q.dtype, (*q.shape[:3], k.shape[2]))
         kernels, args, results = self.run(op, args, inputs is not None)
         out = context.join_heads(results[0])
+        self.keys_and_values += k, v
         if inputs is not None:
             layout = _with_tensors(context, None, None, None), body.head_size
             shapes = [x.shape for x in projected]
             backward = partial(_attention_backward, kernels, layout, shapes, args[7:])
-            self._record(backward, inputs, [out], (*args[:7], *results))
+            self._record(backward, inputs, [out, k, v], (*args[:7], *results))
         return out
 
 
@@ -356,13 +365,16 @@ def _attention_backward(
     grad_out = context.split_heads(grads[0], head_size)
     scale = scale_for(saved[0], scale)
     kernels.attention_backward(grad_out, saved, [*heads, grad_bias], max_q, max_k, scale, *rest)
+    for total, from_cache in zip(heads[1:], grads[1:], strict=True):
+        if total is not None and from_cache is not None:
+            total += from_cache
     return *found, grad_bias
 
 
 class _Replay(_Tape):
     """The same steps in differentiable operations, with the dropout masks that forward drew."""
 
-    def __init__(self, call: _Call, tensors: Sequence[Any], seeds: list[Tensor]) -> None:
+    def __init__(self, call: Call, tensors: Sequence[Any], seeds: Sequence[Tensor]) -> None:
         super().__init__(call, tensors, [False] * len(tensors))
         self._seeds = iter(seeds)
 
@@ -372,32 +384,36 @@ class _Replay(_Tape):
         return None, args, op.run_reference(args)
 
 
-def _execute(call: _Call, tensors: Sequence[Any], steps: Steps) -> Tensor:
-    return execute(call.layer, tensors[0], _with_tensors(call.context, *tensors[1:4]), steps)
+def _execute(call: Call, tensors: Sequence[Any], tape: _Tape) -> tuple[Tensor, ...]:
+    out = execute(call.layer, tensors[0], _with_tensors(call.context, *tensors[1:4]), tape)
+    return (out, *tape.keys_and_values) if call.returns_keys else (out,)
 
 
 class _LayerNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
         needs = ctx.needs_input_grad[1:] if call.records else [False] * len(tensors)
         tape = _Tape(call, tensors, needs)
-        out = _execute(call, tensors, tape)
-        device_type = out.device.type
+        results = _execute(call, tensors, tape)
+        device_type = results[0].device.type
         ctx.call, ctx.entries, ctx.seeds = call, tape.entries, tape.seeds
-        ctx.last = tape.numbers.get(id(out))
+        ctx.results, ctx.shape = [tape.numbers.get(id(x)) for x in results], results[0].shape
+        ctx.dtype = results[0].dtype
+        ctx.set_materialize_grads(False)
         ctx.autocast = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
         ctx.save_for_backward(*tape.saved)
-        return out
+        return results
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        is_plain = not (
-            torch.is_grad_enabled() or active() or backends.forced == backends.REFERENCE
-        )
-        if not (is_plain and is_ordinary(grad)):
-            return None, *_by_reference(ctx, saved, needs, grad)
-        grads = {ctx.last: grad}
+        if needs_replay(given):
+            seeds = [saved[place] for place in ctx.seeds]
+            again = partial(replay, ctx.call, ctx.autocast, seeds)
+            return None, *differentiate(again, saved[: len(needs)], needs, given)
+        grads = dict(zip(ctx.results, given, strict=True))
+        if given[0] is None:
+            grads[ctx.results[0]] = saved[0].new_zeros(ctx.shape, dtype=ctx.dtype)
         for backward, inputs, outputs, place in reversed(ctx.entries):
             incoming = [_as(grads.pop(number, None), dtype) for number, dtype in outputs]
             found = backward([x is not None for x in inputs], incoming, saved[place])
@@ -411,13 +427,15 @@ def _as(grad: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return grad if grad is None or grad.dtype is dtype else grad.to(dtype)
 
 
-def _by_reference(ctx: Any, saved: Any, needs: Sequence[bool], grad: Tensor) -> Gradients:
+def needs_replay(grads: Gradients) -> bool:
+    is_watched = torch.is_grad_enabled() or active() or backends.forced == backends.REFERENCE
+    return bool(is_watched) or not all(x is None or is_ordinary(x) for x in grads)
+
+
+def replay(
+    call: Call, autocast: tuple[torch.dtype, bool], seeds: Sequence[Tensor], *tensors: Any
+) -> tuple[Tensor, ...]:
+    """The layer in differentiable operations."""
     backends.fall_back("a layer", "second-order, batched or traced gradients")
-
-    def replay(*tensors: Any) -> tuple[Tensor]:
-        dtype, is_enabled = ctx.autocast
-        with torch.autocast(grad.device.type, dtype, is_enabled, cache_enabled=False):
-            steps = _Replay(ctx.call, tensors, [saved[place] for place in ctx.seeds])
-            return (_execute(ctx.call, tensors, steps),)
-
-    return differentiate(replay, saved[: len(needs)], needs, [grad])
+    with torch.autocast(tensors[0].device.type, *autocast, cache_enabled=False):
+        return _execute(call, tensors, _Replay(call, tensors, seeds))

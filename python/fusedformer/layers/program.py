@@ -1,13 +1,13 @@
-"""Layers in the form that the C++ loop reads, which runs any number of them in one call.
+"""Running any number of layers in one call of the C++ loop.
 
 That is for inference. A short query would otherwise spend much of its time in Python, and most of
-it on a GPU. csrc/bindings/layers.cpp decodes what is encoded here.
+it on a GPU.
 """
 
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import chain
-from operator import attrgetter, getitem
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,59 +17,26 @@ from fusedformer.layers.context import CachedAttention, Context, Mask, Pool, Res
 from fusedformer.layers.description import (
     Attention,
     Dense,
-    FeedForward,
     Head,
     Layer,
     Norm,
     NormKind,
-    Scale,
-    Sublayer,
     leaves_of,
 )
-from fusedformer.layers.half_weight import HalfWeight
-from fusedformer.layers.int8_weight import Int8Weight
-from fusedformer.layers.packed_weight import PackedWeight
-from fusedformer.ops.arguments import ACTIVATION_CODES
+from fusedformer.layers.encoding import ABSENT, Encoding, separate_projections
 from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.int8_linear import without_backward
-from fusedformer.ops.tracing import PLAIN_TENSORS
 
-_SELF_ATTENTION, _CROSS_ATTENTION, _FEED_FORWARD, _HEAD = range(4)
-_AS_INPUT, _INT8, _HALVED = range(3)
-_ABSENT = -1
 # Ctrl-C takes effect between calls, so one is kept to about a second on two cores.
 _MOST_MULTIPLY_ADDS, _MOST_LAYERS = 1 << 36, 128
-_READABLE = (*PLAIN_TENSORS, Int8Weight, HalfWeight, type(None))
 _requires_grad = attrgetter("requires_grad")
 
 
-class Unsupported(Exception):
-    """A weight is computed on demand, or is no plain tensor."""
-
-
-class Program:
+class Program(Encoding):
     def __init__(self, layers: Sequence[Layer], head: Head | None = None) -> None:
-        # Weight i is `self._tables[i][self._names[i]]`, whatever that holds at the time of a call.
-        self._tables: list[dict[str, Any]] = []
-        self._names: list[str] = []
-        self._places: dict[tuple[int, str], int] = {}
-        self._packed_places: list[int] = []
-        self._starts, codes, numbers = [0], [], []
-        for layer in layers:
-            for sublayer in layer.sublayers:
-                code, scalars = self._encode(sublayer)
-                codes.append(code)
-                numbers.append(scalars)
-            self._starts.append(len(codes))
-        self._weights_in_layer = sum(x.numel() for x in self.weights()) // len(layers)
+        super().__init__(layers, head)
         self._head = head
-        if head is not None:
-            code, scalars = self._encode(Sublayer(head, 0.0, head.norm, None))  # type: ignore[arg-type]
-            codes.append(code)
-            numbers.append(scalars)
-            self._starts[-1] += 1
-        self._codes = torch.tensor(codes, dtype=torch.int64, device="cpu")
-        self._numbers = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        self._weights_in_layer = sum(x.numel() for x in self.weights()) // len(layers)
         first: Any = layers[0].sublayers[0].body
         self._first_projection: Dense = first.projections[0]
         bodies: list[Any] = [sublayer.body for layer in layers for sublayer in layer.sublayers]
@@ -78,14 +45,8 @@ class Program:
         self._ops = {"attention"} | {
             "add_layer_norm" if x.kind is NormKind.LAYER else "add_rms_norm" for x in norms
         }
-        self._reads_memory = any(code[0] == _CROSS_ATTENTION for code in codes)
         self._attentions = [body for body in bodies if isinstance(body, Attention)]
-
-    def weights(self) -> list[Tensor]:
-        weights = list(map(getitem, self._tables, self._names))
-        for place in self._packed_places:
-            weights[place] = weights[place].packed
-        return weights
+        self._reads_memory = any(x.reads_memory for x in self._attentions)
 
     @cached_property
     def _cached_attentions(self) -> list[CachedAttention] | None:
@@ -94,59 +55,9 @@ class Program:
         for x in self._attentions:
             if type(x.cache_index) is not int or x.cache_index < 0:
                 return None
-            heads = _outputs(_separate(x)[1]) // x.head_size
+            heads = _outputs(separate_projections(x)[1]) // x.head_size
             found.append(CachedAttention(x.cache_index, x.reads_memory, heads, x.head_size))
         return found if len({x[:2] for x in found}) == len(found) else None
-
-    def _encode(self, sublayer: Sublayer) -> tuple[list[int], list[float]]:
-        body: Any = sublayer.body
-        norms: list[Any] = [sublayer.norm_before or sublayer.norm_after, sublayer.branch_norm]
-        products: list[Any]
-        if isinstance(body, Attention):
-            kind = _CROSS_ATTENTION if body.reads_memory else _SELF_ATTENTION
-            products = [*_separate(body), body.output]
-            detail, scale = body.head_size, body.scale
-            norms += body.query_norm, body.key_norm
-        elif isinstance(body, Head):
-            kind, products, detail, scale = _HEAD, [body.projection, None, None, None], 0, 0.0
-            norms += None, None
-        else:
-            assert isinstance(body, FeedForward)
-            kind, products = _FEED_FORWARD, [body.expand, body.up, None, body.contract]
-            detail, scale = ACTIVATION_CODES[body.activation], 0.0  # type: ignore[index]
-            norms += None, None
-        factors: Any = sublayer.scale
-        code = [kind, sublayer.norm_after is None, detail]
-        code.append(_ABSENT if factors is None else self._enter(factors)[0])
-        for norm in norms:
-            if norm is None:
-                code += 0, _ABSENT, _ABSENT
-            else:
-                code += NormKind.RMS if norm.kind is NormKind.T5 else norm.kind, *self._enter(norm)
-        for dense in products:
-            code += (
-                (_ABSENT, _ABSENT, False, _AS_INPUT, 0, 1, 1)
-                if dense is None
-                else (*self._enter(dense), dense.is_transposed, _storage(dense), *dense.share)
-            )
-        return code, [scale, *(0.0 if norm is None else norm.eps for norm in norms)]
-
-    def _enter(self, leaf: Dense | Norm | Scale) -> list[int]:
-        """The places of a leaf's weight and bias."""
-        table, places = leaf.module._parameters, []
-        for name in leaf.names:
-            if name is not None and type(table.get(name, ...)) not in _READABLE:
-                raise Unsupported
-            if name is None or table[name] is None:
-                places.append(_ABSENT)
-                continue
-            places.append(self._places.setdefault((id(table), name), len(self._tables)))
-            if places[-1] == len(self._tables):
-                self._tables.append(table)
-                self._names.append(name)
-                if isinstance(table[name], PackedWeight):
-                    self._packed_places.append(places[-1])
-        return places
 
     def run(
         self, x: Tensor, context: Context, masks: Sequence[Mask], pools: Pool | None
@@ -154,7 +65,7 @@ class Program:
         """None where this does not apply. There is one of `masks` for each layer, or for all."""
         memory, weights = context.memory, self.weights()
         if torch.is_grad_enabled():
-            if self._packed_places:
+            if self.packed_places:
                 run = partial(self.run, x, context, masks, pools)
                 return without_backward(run, x, memory, *weights)
             if any(map(_requires_grad, weights)):
@@ -172,20 +83,20 @@ class Program:
         inputs = _Inputs(x, memory_mask if self._reads_memory else None)
         rows = list(map(inputs.encode, masks))
 
-        count = len(self._starts) - 1
+        count = len(self.starts) - 1
         each = len(room.buffers) // count
         work = max(1, x.numel() // max(1, x.shape[-1]) * self._weights_in_layer)
         step = max(1, min(_MOST_LAYERS, _MOST_MULTIPLY_ADDS // work)) if x.is_cpu else _MOST_LAYERS
         for first in range(0, count, step):
-            span = self._starts[first], self._starts[min(count, first + step)]
+            span = self.starts[first], self.starts[min(count, first + step)]
             table = rows[0] if len(rows) == 1 else [*chain(*rows[first : first + step])]
             is_last, (*tokens, width) = first + step >= count, x.shape
-            pooling: Any = _ABSENT, False, None, None, None
+            pooling: Any = ABSENT, False, None, None, None
             if pools and is_last:
                 tokens, pooling = self._pooling(x, context._replace(mask=masks[-1], pools=pools))
             if self._head is not None and is_last:
                 width = _outputs(self._head.projection)
-            program = weights, self._codes, self._numbers, *span
+            program = weights, self.codes, self.numbers, *span
             begin, end = first * each, (first + step) * each
             caches = room.sharers, room.buffers[begin:end], room.spans[2 * begin : 2 * end]
             call = inputs.tensors, table, cu_seq, longest, memory, *caches
@@ -227,7 +138,7 @@ class Program:
         tokens = [len(x), 1] if last.packing is None else [1, last.packing.samples]
         angles = [y.expand(*tokens, -1) for y in last.query_angles() or ()]
         return tokens, (
-            self._starts[-2],
+            self.starts[-2],
             last.pools is Pool.LAST,
             last.offsets()[0],
             *(angles or (None, None)),
@@ -236,17 +147,6 @@ class Program:
 
 def _nothing() -> None:
     pass
-
-
-def _separate(attention: Attention) -> list[Dense]:
-    """The projections of its queries, keys and values."""
-    *single, stacked = parts = list[Any](attention.projections)
-    return [*single, *stacked.split(4 - len(parts))]
-
-
-def _storage(dense: Dense) -> int:
-    is_halved = isinstance(dense.module._parameters[dense.names[0]], HalfWeight)
-    return _INT8 if dense.is_int8 else _HALVED if is_halved else _AS_INPUT
 
 
 def _outputs(dense: Dense) -> int:
@@ -290,6 +190,6 @@ class _Inputs:
 
     def _enter(self, tensor: Tensor | None) -> int:
         if tensor is None:
-            return _ABSENT
+            return ABSENT
         self.tensors.append(tensor)
         return len(self.tensors) - 1

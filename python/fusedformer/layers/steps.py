@@ -90,10 +90,7 @@ class Steps:
             key, value = packing.unpack(key), packing.unpack(value)
         key, value = (context.split_heads(x, body.head_size) for x in (key, value))
         if context.cache is not None:
-            if (angles := context.mask.angles) is not None and angles[0].dtype != key.dtype:
-                # Under autocast, float32 angles widen the keys that transformers stores.
-                key = key.to(torch.promote_types(key.dtype, angles[0].dtype))
-            cached = context.cache.extend(body, key, value)
+            cached = context.extend_cache(body, key, value)
             # A prompt with no mask is all there is, and a static cache would add its empty rest.
             key, value = (key, value) if context.pools and bias is None else cached
         return self.attend_to(query, key, value, body, context)

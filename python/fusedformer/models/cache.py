@@ -29,6 +29,18 @@ class TransformersCache(NamedTuple):
         layer = self.whole.cross_attention_cache.layers[attention.cache_index]
         return layer.keys, layer.values
 
+    def is_empty(self, attention: Attention) -> bool:
+        index = attention.cache_index
+        half = self.whole.cross_attention_cache if attention.reads_memory else self.own
+        return (
+            type(index) is int
+            and index >= 0
+            and _is_plain(half, index + 1)
+            and _can_adopt(half.layers[index])
+            and half.layers[index].get_seq_length() == 0
+            and self.stored(attention) is None
+        )
+
     def extend(self, attention: Attention, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if not attention.reads_memory:
             return self.own.update(key, value, attention.cache_index)

@@ -16,12 +16,13 @@ from fusedformer.backends import cpu
 from fusedformer.ops import first_use, tracing
 from fusedformer.ops.op import OPS
 
-_ROW, _HEADS, _OFFSETS = (768,), (1, 2, 19, 64), (2,)
+_ROW, _SQUARE, _HEADS, _OFFSETS = (768,), (768, 768), (1, 2, 19, 64), (2,)
 _USUAL_CALLS: dict[str, tuple[list[Any], list[Any]]] = {
     "softmax": ([_ROW, _ROW, None], [1.0, False, 0.0]),
     "add_layer_norm": ([_ROW, _ROW, _ROW, _ROW, None], [1e-5, 0.0, False]),
     "add_rms_norm": ([_ROW, _ROW, _ROW, None, None], [1e-5, 0.0, False]),
-    "linear": ([_ROW, (768, 768), _ROW], [1]),
+    "linear": ([_ROW, _SQUARE, _ROW], [1]),
+    "feed_forward": ([_ROW, _SQUARE, _ROW, _SQUARE, _ROW, _SQUARE, None], [1, 0.0]),
     "attention": ([_HEADS] * 3 + [None] * 4, [0, 0, None, False, 0.0, -1, -1]),
     "varlen_attention": (
         [(19, 2, 64)] * 3 + [None, _OFFSETS, _OFFSETS, None],
@@ -51,13 +52,13 @@ def direct_kernels(op: str, first: Any, *others: Any) -> Any:
     return native_kernels(op, first.device, first.dtype)
 
 
-def native_kernels(op: str, device: torch.device, dtype: torch.dtype) -> Any:
+def native_kernels(op: str, device: torch.device, dtype: torch.dtype, trains: bool = False) -> Any:
     """The best backend for a small input, if it is written in C++ and has passed its check."""
     kind = backends.kind_of(dtype, (op, dtype) != ("attention", torch.float32))
     best = backends.candidates(op, device, dtype, kind)[:1]
     if best != ("cuda",):
         return cpu if best == ("cpu",) else None
-    use = first_use.Use(op, "cuda", device, dtype, False, backends.uses_hopper)
+    use = first_use.Use(op, "cuda", device, dtype, trains, backends.uses_hopper)
     is_sound = backends.forced is not None or first_use.verdicts.get(use)
     if is_sound is None:
         # The caller's arguments are not checked yet, and these kernels need no compiling.

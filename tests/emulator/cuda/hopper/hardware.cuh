@@ -18,15 +18,28 @@ void wait_for_products(emulator::Site site = {}) {
 
 inline void pin(auto&) {}
 
-template <class T, bool kByDepth, bool kAdds, int N>
+template <class T, bool kAdds, bool kFirstByDepth = false, bool kSecondByDepth = false, int N>
 void start_product(float (&sums)[N][4], std::uint64_t a, std::uint64_t b) {
-  emulator::start_product({sums[0], 8 * N, std::is_same_v<T, __half>, kByDepth, kAdds, a, b, {}});
+  emulator::start_product({sums[0],
+                           8 * N,
+                           std::is_same_v<T, __half>,
+                           {kFirstByDepth, kSecondByDepth},
+                           kAdds,
+                           a,
+                           b,
+                           {}});
 }
 
 template <class T, int N>
 void start_product(float (&sums)[N][4], const std::uint32_t (&a)[4], std::uint64_t b) {
-  emulator::start_product(
-      {sums[0], 8 * N, std::is_same_v<T, __half>, true, true, 0, b, {a[0], a[1], a[2], a[3]}});
+  emulator::start_product({sums[0],
+                           8 * N,
+                           std::is_same_v<T, __half>,
+                           {false, true},
+                           true,
+                           0,
+                           b,
+                           {a[0], a[1], a[2], a[3]}});
 }
 
 inline void store_matrices(void* row, const std::uint32_t* from) {
@@ -53,35 +66,21 @@ inline void prefetch_box(const CUtensorMap&, int, int) {}
 
 inline void order_before_copies() {}
 
-inline void synchronize_cluster(emulator::Site site = {}) {
-  if (!emulator::is_removed(site))
-    emulator::join_numbered(emulator::kClusterBarrier, 2 * blockDim.x, true);
-}
-
 struct alignas(8) Barrier {
   void initialize(int arrivals) { emulator::initialize_barrier(this, arrivals); }
   static void publish_initialization() {}
 
   void arrive_expecting(int bytes) { emulator::arrive(this, bytes); }
-  void arrive_as_warp() {
-    if (threadIdx.x % 32 == 0) emulator::arrive(this, 0);
-  }
-  void arrive_in_block(int rank, bool arrives) {
-    if (arrives) emulator::arrive(emulator::in_block(rank, this), 0);
+  void arrive_as_warp(bool is_due = true) {
+    if (is_due && threadIdx.x % 32 == 0) emulator::arrive(this, 0);
   }
 
   void wait(int parity, emulator::Site site = {}) {
     if (!emulator::is_removed(site)) emulator::wait_for_phase(this, parity);
   }
 
-  void start_copy(const void* to, const CUtensorMap& map, int row, int col, bool to_pair = false) {
-    if (!to_pair)
-      return emulator::start_box(this, const_cast<void*>(to), shared_address(to), map,
-                                 {0, 0, row, col});
-    for (const int rank : {0, 1}) {
-      emulator::start_box(emulator::in_block(rank, this), emulator::in_block(rank, to),
-                          shared_address(to), map, {0, 0, row, col});
-    }
+  void start_copy(const void* to, const CUtensorMap& map, int row, int col) {
+    start_copy(to, map, 0, 0, row, col);
   }
   void start_copy(const void* to, const CUtensorMap& map, int sample, int head, int row, int col) {
     emulator::start_box(this, const_cast<void*>(to), shared_address(to), map,
