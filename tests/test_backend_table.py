@@ -67,10 +67,10 @@ def test_the_defaults_of_a_new_card(card):
     assert [norm(rows) for rows in (1, 30_000)] == ["cuda", "cuda"]
     assert [attention(samples) for samples in (1, 64)] == ["cuda", "torch"]
     assert attention(1, dtype=torch.float32) == attention(64, mask=(512, 512)) == "torch"
-    assert attention(64, mask=(512, 512), trained=[3]) == attention(64, width=26) == "triton"
-    assert attention(64, mask=(512, 512), dropout_p=0.1) == "triton"  # as with gradients
-    assert attention(64, window=(64, 64)) == "triton"
-    assert [packed(600, 3), packed(20_000, 64), packed(64 * 512, 64)] == ["cuda", "triton", "torch"]
+    assert attention(64, mask=(512, 512), trained=[3]) == attention(64, width=26) == "cuda"
+    assert attention(64, mask=(512, 512), dropout_p=0.1) == "cuda"  # as with gradients
+    assert attention(64, window=(64, 64)) == "cuda"
+    assert [packed(600, 3), packed(20_000, 64), packed(64 * 512, 64)] == ["cuda", "cuda", "torch"]
     assert product(1, dtype=torch.float64) is None
 
 

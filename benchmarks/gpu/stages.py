@@ -69,7 +69,7 @@ STAGES = {
             proof="cuda-gpu",
         ),
         Stage("inference", 5, "models", ("inference",)),
-        Stage("training", 4, "models", ("training",), most_workers=8),
+        Stage("training", 4, "models", ("training",), most_workers=3),
         Stage("ops", 5, "ops", most_workers=8),
         Stage("triton-tests", 5, "tests", _tests("triton-gpu"), _A_FEW_TESTS),
         Stage(

@@ -90,6 +90,7 @@ def test_three_projections_of_different_widths(randn, expect_use, plan):
 def test_gradients_of_three_projections(randn, device, expect_use, layout, rows, monkeypatch):
     """With many rows, the weights' last tiles are cut into pieces. Two weights are frozen."""
     monkeypatch.setattr("fusedformer.backends.cuda.products_backward_on_cublas", None)
+    monkeypatch.setattr("fusedformer.backends.cuda._MOST_ROWS_IN_BACKWARD", 1 << 20)
     rows, width = (rows, 200) if device == "cpu" else (13 * rows, 1096)
     layers = [
         y for n in (136, 8, 72) for y in (arrange(randn(n, width, scale=0.1), layout), randn(n))

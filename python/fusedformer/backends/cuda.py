@@ -51,6 +51,9 @@ linear_cross_entropy = partial(tiled_loss.linear_cross_entropy, _this)
 _LAUNCH_BOUND = 1 << 32
 # On an H200 that is 1,900 of bert-base's tokens, whose layer takes the general kernel 0.2 ms.
 _WORK_FOR_A_MULTIPROCESSOR = 1 << 23
+# One weight's gradient takes cuBLAS 0.5 to 0.75 of our time. Up to here that is a few microseconds,
+# and the calls that ours saves the host matter more.
+_MOST_ROWS_IN_BACKWARD = 1024
 
 
 def _can_multiply(x: Tensor) -> bool:
@@ -135,7 +138,7 @@ products_backward_on_cublas = partial(torch_products.products_backward, sum_rows
 def products_backward(
     x: Tensor, grads: Sequence[Tensor], weights: Sequence[Tensor], needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    if _is_as_fast_as_cublas(x):
+    if _is_as_fast_as_cublas(x) and _has_rows(x, _MOST_ROWS_IN_BACKWARD):
         found = [x.new_empty(x.shape) if needs[0] else None]
         for index, weight in enumerate(weights):
             found.append(torch_products.laid_out_like(weight) if needs[2 * index + 1] else None)

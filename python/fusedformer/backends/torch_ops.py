@@ -123,12 +123,21 @@ def attention(
             return (weights @ value.float()).to(dtype)
         if mask is not None and (mask.shape[-1] != keys or mask.stride(-1) != 1):
             mask = mask.expand(-1, -1, -1, keys).contiguous()
+        if mask is not None and not torch.compiler.is_compiling() and mask.storage_offset() % 8:
+            mask = mask.clone()  # SDPA aligns a mask's strides, but not its start
         is_wider = mask is not None and mask.dtype not in (torch.bool, dtype)
         if is_wider and not torch.is_autocast_enabled(query.device.type):
             query, key, value = query.float(), key.float(), value.float()
+    records = not (query.is_cpu or torch.compiler.is_compiling()) and torch.is_grad_enabled()
+    # SDPA keeps what its backward needs only if one of these three trains, and not for a mask.
+    trains_mask = records and mask is not None and mask.requires_grad
+    if trains_mask and not any(x.requires_grad for x in (query, key, value)):
+        query = query.detach().requires_grad_()
     out = F.scaled_dot_product_attention(
         query, key, value, mask, p, is_causal, scale=scale, enable_gqa=bool(groups != 1)
     )
+    if records and out.requires_grad:
+        out.register_hook(lambda grad: None if grad is None else _aligned(grad))
     if out.requires_grad and p == 0 and not torch.compiler.is_compiling():
         out = _SecondOrder.apply(out, query, key, value, mask, scale, is_causal)
     if mask is not None and not _zeroes_empty_rows(query):

@@ -41,6 +41,13 @@ class Chain:
         return [list(leaves_of(layer)) for layer in self.layers]
 
     @cached_property
+    def _attentions(self) -> list[list[Attention]]:
+        return [
+            [x.body for x in layer.sublayers if isinstance(x.body, Attention)]
+            for layer in self.layers
+        ]
+
+    @cached_property
     def _has_only_kernels(self) -> list[bool]:
         return [
             not any(isinstance(x, (Adapted, Opaque)) for x in leaves)
@@ -113,14 +120,11 @@ class Chain:
         self, index: int, x: Tensor, context: Context, pools: Pool | None, is_plain: bool
     ) -> Tensor:
         layer, pooling = self.layers[index], context.pooling(pools) if pools else context
-        cache, cached = context.cache, []
-        if cache is not None:  # transformers makes one in training too, unless it is told not to
-            cached = [x.body for x in layer.sublayers if isinstance(x.body, Attention)]
-        if (
-            is_plain
-            and self._suits_one_node[index]
-            and all(cache and cache.is_empty(x) for x in cached)
-        ):
+        if not is_plain or not (torch.is_grad_enabled() or self._has_dropout[index]):
+            return execute(layer, x, pooling, STEPS)
+        # transformers makes a cache in training too, unless it is told not to.
+        cache, cached = context.cache, [] if context.cache is None else self._attentions[index]
+        if self._suits_one_node[index] and all(cache and cache.is_empty(x) for x in cached):
             found = self._as_one_node(index, x, context, pooling)
             if found is not None:
                 for body, key, value in zip(cached, found[1::2], found[2::2], strict=True):
