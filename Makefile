@@ -80,7 +80,6 @@ bench: $(VENV)/.peers $(VENV)/.built
 	for suite in inference training fine_tuning layers attention_memory tools families models sweep scaling \
 		architectures int8 int8_accuracy generation; do \
 		$(VENV)/bin/python -m benchmarks.cpu.$$suite || exit; done
-	$(VENV)/bin/python -m benchmarks.cpu.families --dtype bfloat16
 	$(VENV)/bin/python -m benchmarks.cpu.launch_overhead $(if $(shell command -v nvcc),--emulator)
 	$(VENV)/bin/python -m benchmarks.cpu.report
 

@@ -32,13 +32,13 @@ def main() -> None:
     sections = {
         **{f"{name.replace('-', '_')}_machine": machine(suite) for name, suite in suites.items()},
         "settings": settings_table(results["inference"]),
-        "inference": inference_table(results["inference"]),
+        "headline": inference_table(results["inference"]),
+        "inference": inference_table(results["inference"], with_peak=True),
         "training": training_table(results["training"]),
         "fine_tuning": fine_tuning_table(results["fine_tuning"]),
         "sentences": sentences_table(results["tools"]),
         "generation": generation_table(results["generation"]),
         "families_float32": families_table(results["families-float32"]),
-        "families_bfloat16": families_table(results["families-bfloat16"]),
         "models": models_table(results["models"]),
         "architectures": architectures_text(suites["architectures"]),
         "int8": int8_table(results["int8"]),
@@ -121,15 +121,15 @@ def speedups(row: dict[str, Any]) -> list[float]:
     return [row["ms"][name] / row["ms"][OURS] for name in peers(row)]
 
 
-def inference_table(rows: list[dict[str, Any]]) -> str:
+def inference_table(rows: list[dict[str, Any]], with_peak: bool = False) -> str:
     return table(
-        ["batch", OURS, *peers(rows[0]), "share of peak FLOP/s"],
+        ["batch", OURS, *peers(rows[0]), *["processor's peak used"] * with_peak],
         (
             [
                 row["workload"],
                 f"{row['ms'][OURS]:.1f} ms",
                 *(f"{x:.2f}×" for x in speedups(row)),
-                f"{row['share_of_limit']:.0%}",
+                *[f"{row['share_of_limit']:.0%}"] * with_peak,
             ]
             for row in rows
         ),
