@@ -70,8 +70,7 @@ FF_INLINE void store(float* to, Vec value) {
   *reinterpret_cast<Unaligned*>(to) = value;
 }
 
-// Fewer than `Size` bytes, in pieces of constant sizes. A call of memcpy would take ten times as
-// long.
+// Fewer than `Size` bytes, in pieces of constant sizes, which need no call of memcpy.
 template <int Size>
 FF_INLINE void copy_few(void* to, const void* from, Index bytes) {
   if constexpr (constexpr int kPiece = Size / 2; kPiece > 0) {

@@ -154,5 +154,5 @@ def test_a_sample_is_small_and_has_the_callers_widths():
 def test_each_op_of_the_layer_loops_is_checked(default, op, trains):
     with emulated_gpu.as_hopper():
         assert direct.native_kernels(op, torch.device("cpu"), torch.bfloat16, trains) is not None
-    assert {(use.op, verdict) for use, verdict in first_use.verdicts.items()} == {(op, True)}
-    assert any(use.needs_gradients for use in first_use.verdicts) == trains
+    found = [(use.op, use.needs_gradients, verdict) for use, verdict in first_use.verdicts.items()]
+    assert found == [(op, True, True)] * trains + [(op, False, True)]

@@ -49,6 +49,7 @@ class Encoding:
                 codes.append(code)
                 numbers.append(scalars)
             self.starts.append(len(codes))
+        self.first_place_of_head = len(self._tables)
         if head is not None:
             code, scalars = self._encode(Sublayer(head, 0.0, head.norm, None))  # type: ignore[arg-type]
             codes.append(code)
@@ -121,6 +122,10 @@ def separate_projections(attention: Attention) -> list[Dense]:
     """The projections of its queries, keys and values."""
     *single, stacked = parts = list[Any](attention.projections)
     return [*single, *stacked.split(4 - len(parts))]
+
+
+def outputs_of(dense: Dense) -> int:
+    return dense.read_int8()[0].outputs if dense.is_int8 else len(dense.read()[0])
 
 
 def _storage(dense: Dense) -> int:

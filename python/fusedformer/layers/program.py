@@ -23,7 +23,7 @@ from fusedformer.layers.description import (
     NormKind,
     leaves_of,
 )
-from fusedformer.layers.encoding import ABSENT, Encoding, separate_projections
+from fusedformer.layers.encoding import ABSENT, Encoding, outputs_of, separate_projections
 from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.int8_linear import without_backward
 
@@ -36,7 +36,8 @@ class Program(Encoding):
     def __init__(self, layers: Sequence[Layer], head: Head | None = None) -> None:
         super().__init__(layers, head)
         self._head = head
-        self._weights_in_layer = sum(x.numel() for x in self.weights()) // len(layers)
+        in_layers = self.weights()[: self.first_place_of_head]
+        self._weights_in_layer = sum(x.numel() for x in in_layers) // len(layers)
         first: Any = layers[0].sublayers[0].body
         self._first_projection: Dense = first.projections[0]
         bodies: list[Any] = [sublayer.body for layer in layers for sublayer in layer.sublayers]
@@ -55,7 +56,7 @@ class Program(Encoding):
         for x in self._attentions:
             if type(x.cache_index) is not int or x.cache_index < 0:
                 return None
-            heads = _outputs(separate_projections(x)[1]) // x.head_size
+            heads = outputs_of(separate_projections(x)[1]) // x.head_size
             found.append(CachedAttention(x.cache_index, x.reads_memory, heads, x.head_size))
         return found if len({x[:2] for x in found}) == len(found) else None
 
@@ -95,7 +96,7 @@ class Program(Encoding):
             if pools and is_last:
                 tokens, pooling = self._pooling(x, context._replace(mask=masks[-1], pools=pools))
             if self._head is not None and is_last:
-                width = _outputs(self._head.projection)
+                width = outputs_of(self._head.projection)
             program = weights, self.codes, self.numbers, *span
             begin, end = first * each, (first + step) * each
             caches = room.sharers, room.buffers[begin:end], room.spans[2 * begin : 2 * end]
@@ -147,10 +148,6 @@ class Program(Encoding):
 
 def _nothing() -> None:
     pass
-
-
-def _outputs(dense: Dense) -> int:
-    return dense.read_int8()[0].outputs if dense.is_int8 else len(dense.read()[0])
 
 
 def _for_sharers(mask: Mask, x: Tensor, sharers: int) -> Mask:

@@ -16,7 +16,13 @@ from torch import Tensor
 from fusedformer import backends
 from fusedformer.layers.context import Context
 from fusedformer.layers.description import Attention, Dense, Layer, Norm, NormKind
-from fusedformer.layers.encoding import ABSENT, Encoding, Unsupported, separate_projections
+from fusedformer.layers.encoding import (
+    ABSENT,
+    Encoding,
+    Unsupported,
+    outputs_of,
+    separate_projections,
+)
 from fusedformer.layers.node import Call, Leaves, needs_replay, replay
 from fusedformer.ops.direct import native_kernels
 from fusedformer.ops.tracing import PLAIN_TENSORS
@@ -91,7 +97,7 @@ class TrainedLayer(Encoding):
 
     def key_width(self) -> int:
         attention: Any = self.layer.sublayers[0].body
-        return len(separate_projections(attention)[1].read()[0])
+        return outputs_of(separate_projections(attention)[1])
 
     def leaves_in(self, weights: Sequence[Tensor]) -> list[Any]:
         """Each leaf's weight and bias."""
