@@ -119,6 +119,7 @@ def unusual():
         1, torch.float16, queries=1, keys=1, samples=1, mask=tensor(1, 1, dtype=torch.float16)
     )
     attention(26, torch.float16, mask=torch.empty(256, 256, dtype=torch.bool))
+    ff.attention(*(tensor(1, 2, 70, width, grad=False) for width in (39, 39, 24)))
     products(torch.float16, rows=1, width=1)
     for activation in ("relu", "tanh", "sigmoid"):
         train(ff.linear(tensor(1, 7), tensor(1, 7), None, activation))
@@ -170,6 +171,19 @@ def other_sizes():
         rowwise(rows=samples, length=length)
 
 
+def unset_registers(listing):
+    """The uniform registers that are read before any instruction has written them."""
+    written, unset = set(), set()
+    for name, operands in re.findall(r"\*/ +(?:@!?U?P\w )?([A-Z][\w.]+) ([^;]*);", listing):
+        target = re.match(r"(?:U?P\w, )?UR(\d+),", operands) if "UTC" not in name else None
+        sources = operands[target.end() if target else 0 :]
+        unset |= set(map(int, re.findall(r"UR(\d+)", re.sub(r"gdesc\[\w+", "", sources)))) - written
+        if target:
+            count = 4 if ".128" in name else 2 if re.search(r"\.64|WIDE", name) else 1
+            written |= set(range(int(target[1]), int(target[1]) + count))
+    return sorted(unset)
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -189,6 +203,7 @@ def describe(kernel):
         "tensor_cores": bool(re.search(r"\b(HMMA|HGMMA|UTCHMMA)\b", listing)),
         "wide_loads": bool(re.search(r"\bLDG(STS)?\.\S*128", listing)),
         "atomics": bool(re.search(r"\b(ATOMG|RED|REDG)\b", listing)),
+        "unset": unset_registers(listing) if "HGMMA" in listing else [],
         "float64": "f64" in kernel.asm["ttir"],
     }
 

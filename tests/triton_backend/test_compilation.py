@@ -48,6 +48,7 @@ def assert_runnable(kernels, architecture):
         assert kernel["tensor_memory"] <= 512, kernel
         assert not kernel["atomics"], kernel
         assert not kernel["float64"], kernel
+        assert not kernel["unset"], kernel
 
 
 @architectures("sm_90")

@@ -134,7 +134,8 @@ class _Call:
 
     @property
     def padded_value_width(self) -> int:
-        return power_of_two(max(self.value_width, 16))
+        """With narrower values than keys, Triton 3.6's ptxas leaves a wgmma's address unset."""
+        return power_of_two(max(self.value_width, self.width, 16))
 
 
 def _has_contiguous_rows(x: Tensor) -> bool:
