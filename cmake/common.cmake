@@ -23,10 +23,11 @@ function(add_bindings name)
 endfunction()
 
 set(CUDA_BINDINGS cuda_backend training)
-set(CUDA_ROW_KERNELS activation add_norm column_sums cross_entropy launch rotary softmax)
+set(CUDA_ROW_KERNELS activation add_norm casts column_sums cross_entropy launch rotary softmax)
 set(CUDA_TENSOR_CORE_KERNELS attention_forward attention_keys attention_queries layers linear
-  linear_few_rows training)
-set(CUDA_HOPPER_KERNELS attention descriptors hidden_backward linear weight_gradients)
+  linear_few_rows trained_products training)
+set(CUDA_HOPPER_KERNELS attention attention_backward descriptors hidden_backward linear
+  weight_gradients)
 list(TRANSFORM CUDA_ROW_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/\\0.cu")
 list(TRANSFORM CUDA_TENSOR_CORE_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/\\0.cu")
 list(TRANSFORM CUDA_HOPPER_KERNELS REPLACE ".+" "${ROOT}/csrc/cuda/hopper/\\0.cu")

@@ -123,8 +123,9 @@ Dropout dropout_from(const OptionalTensor& seeds, double probability, Index plac
               seeds->is_contiguous(),
           "seed", "must be one int64 for each dropout");
   Backend::require_device("seed", *seeds);
+  // For a probability of 1 the threshold wraps to 0, and the scale drops everything.
   return {static_cast<const std::uint64_t*>(seeds->const_data_ptr()) + place,
-          static_cast<int>(probability * (1 << 24)),
+          static_cast<std::uint32_t>(probability * (1 << 24)) << 8,
           probability < 1 ? static_cast<float>(1 / (1 - probability)) : 0.f};
 }
 

@@ -24,17 +24,10 @@ struct Numbers {
   double scale, eps[4];
 };
 
-template <class Row>
-const Row* rows_of(const char* name, const Tensor& table, ScalarType type, Index rows) {
-  require(table.defined() && table.is_cpu() && table.scalar_type() == type && table.dim() == 2 &&
-              table.is_contiguous() && table.size(0) >= rows && table.size(1) * 8 == sizeof(Row),
-          name, "is not a table of sublayers");
-  return static_cast<const Row*>(table.const_data_ptr());
-}
-
 class Weights {
  public:
-  Weights(const std::vector<Tensor>& tensors, const Matrix& x) : tensors_(tensors), x_(x) {}
+  Weights(const std::vector<Tensor>& tensors, Dtype usual, Dtype other)
+      : tensors_(tensors), usual_(usual), other_(other) {}
 
   Norm norm(const Code::Norm& code, double eps, Index width) const {
     require(code.kind >= 0 && code.kind <= Norm::kOffsetRms, "codes", "have an unknown norm");
@@ -44,7 +37,7 @@ class Weights {
 
   Matrix vector(Index place, Index size) const {
     const Matrix values = argument(place, 1).vector(size);
-    require(!values || values.dtype == x_.dtype, "weights", "have another dtype than x");
+    require(!values || suits(values.dtype), "weights", "have another dtype than x");
     return values;
   }
 
@@ -59,7 +52,7 @@ class Weights {
             "codes", "have a share that does not divide its weight");
     const Index share = all.rows / code.parts, first = code.start * share;
     const Index rows = (code.stop - code.start) * share;
-    require((is_int8 || is_halved || all.dtype == x_.dtype) && (inputs < 0 || all.cols == inputs) &&
+    require((is_int8 || is_halved || suits(all.dtype)) && (inputs < 0 || all.cols == inputs) &&
                 rows > 0 && (outputs < 0 || rows == outputs),
             "weights", "do not fit each other");
     return {all.row_range(first, rows), vector(code.bias, all.rows).block(0, first, 1, rows),
@@ -67,6 +60,8 @@ class Weights {
   }
 
  private:
+  bool suits(Dtype dtype) const { return dtype == usual_ || dtype == other_; }
+
   Matrix matrix(const Code::Product& code) const {
     if (code.storage == Code::kInt8 && code.weight < std::ssize(tensors_))
       return Backend::int8_weight(tensors_[code.weight]);
@@ -84,7 +79,7 @@ class Weights {
   }
 
   const std::vector<Tensor>& tensors_;
-  const Matrix& x_;
+  Dtype usual_, other_;
 };
 
 Sublayer decode(const Code& code, const Numbers& numbers, const Weights& weights, Layers& args) {
@@ -143,11 +138,12 @@ Layers tokens_of(Backend& backend, const Tensor& x, const OptionalTensor& cu_seq
 }
 
 std::vector<Sublayer> decode(const std::vector<Tensor>& weights, const Tensor& codes,
-                             const Tensor& numbers, Index begin, Index end, Layers& args) {
+                             const Tensor& numbers, Index begin, Index end, Layers& args,
+                             Dtype other) {
   require(begin >= 0 && begin < end, "begin and end", "must enclose a sublayer");
   const Code* code = rows_of<Code>("codes", codes, ScalarType::Long, end);
   const Numbers* number = rows_of<Numbers>("numbers", numbers, ScalarType::Double, end);
-  const Weights given(weights, args.x);
+  const Weights given(weights, args.x.dtype, other);
   std::vector<Sublayer> sublayers;
   sublayers.reserve(end - begin);
   for (Index i = begin; i < end; ++i) {

@@ -104,8 +104,10 @@ bool products_backward(Tensor x, std::vector<Tensor> grads, std::vector<Tensor> 
   }
   if (!backend.can_run(products)) return false;
   if (grad_x) {
-    backend.run(
-        cuda::InputGradient{products, {}, FF_OUTPUT(grad_x).matrix(input.rows, input.cols)});
+    std::vector<cuda::Term> terms;
+    for (const auto& product : products)
+      terms.push_back({product.grad, product.weight.transposed()});
+    backend.run(cuda::SumOfProducts{terms, {FF_OUTPUT(grad_x).matrix(input.rows, input.cols)}});
   }
   backend.run(cuda::WeightGradients{products});
   return true;

@@ -6,43 +6,123 @@
 namespace ff::bindings {
 namespace {
 
+using torch::headeronly::ScalarType;
+
 // What forward and backward both take. `key` and `value` are for a cache, and are then not kept.
-#define FF_LAYER_PARAMETERS                                                               \
-  Tensor x, std::vector<Tensor> weights, OptionalTensor bias, OptionalTensor cos,         \
-      OptionalTensor sin, OptionalTensor seeds, OptionalTensor key, OptionalTensor value, \
-      Tensor codes, Tensor numbers, std::vector<double> dropouts, OptionalTensor cu_seq,  \
-      int64_t longest, bool is_causal, int64_t left, int64_t right, bool is_bfloat16
+#define FF_LAYER_PARAMETERS                                                                \
+  Tensor x, std::vector<Tensor> weights, OptionalTensor bias, OptionalTensor cos,          \
+      OptionalTensor sin, OptionalTensor seeds, OptionalTensor key, OptionalTensor value,  \
+      Tensor codes, Tensor numbers, Tensor extras, OptionalTensor cu_seq, int64_t longest, \
+      bool is_causal, int64_t left, int64_t right, bool is_bfloat16
 #define FF_LAYER_SCHEMA                                                                  \
   "(Tensor x, Tensor[] weights, Tensor? bias, Tensor? cos, Tensor? sin, Tensor? seeds, " \
-  "Tensor(c!)? key, Tensor(d!)? value, Tensor codes, Tensor numbers, float[] dropouts, " \
+  "Tensor(c!)? key, Tensor(d!)? value, Tensor codes, Tensor numbers, Tensor extras, "    \
   "Tensor? cu_seq, int longest, bool is_causal, int left, int right, bool is_bfloat16, "
 #define FF_LAYER(backend)                                                                          \
-  Layer(backend, x, weights,                                                                       \
+  Layer(backend, x, {codes, numbers, extras, seeds}, weights,                                      \
         {pointer_to(bias), pointer_to(cos), pointer_to(sin), window_from(is_causal, left, right)}, \
-        seeds, key, value, codes, numbers, dropouts, cu_seq, longest, is_bfloat16)
+        key, value, cu_seq, longest, is_bfloat16)
 
-// There are two `probabilities` for each sublayer, and one of `seeds` for each that is not zero.
-class Layer {
- public:
-  Layer(Backend& backend, const Tensor& x, const std::vector<Tensor>& weights, const Mask& mask,
-        const OptionalTensor& seeds, const OptionalTensor& key, const OptionalTensor& value,
-        const Tensor& codes, const Tensor& numbers, const std::vector<double>& probabilities,
-        const OptionalTensor& cu_seq, Index longest, bool is_bfloat16) {
-    Layers& layers = args.layers = tokens_of(backend, x, cu_seq, longest);
-    sublayers_ = decode(weights, codes, numbers, 0, std::ssize(probabilities) / 2, layers);
+constexpr Index kSublayers = 2;
+
+// A row of `extras`.
+struct ExtrasCode {
+  struct Adapter {
+    double down, up, scaling, dropout;  // the first two are places among the weights, or -1
+  } adapters[4];
+  double within, after;
+};
+
+// There is one of `seeds` for each probability that is not zero, in the order of their use.
+struct Tables {
+  const Tensor &codes, &numbers, &extras;
+  const OptionalTensor& seeds;
+};
+
+// A layer's description with some tensors in the weights' places.
+struct Decoded {
+  Decoded(const Tables& tables, const std::vector<Tensor>& weights, Layers& layers, Dtype lower)
+      : sublayers(decode(weights, tables.codes, tables.numbers, 0, kSublayers, layers, lower)) {
+    const auto* codes =
+        rows_of<ExtrasCode>("extras", tables.extras, ScalarType::Double, kSublayers);
     Index seed = 0;
-    for (const double* p = probabilities.data(); Sublayer& sublayer : sublayers_) {
-      if (sublayer.attends()) apply(mask, layers, true, sublayer);
-      Dropouts& own = dropouts_.emplace_back();
-      for (Dropout* dropout : {&own.within, &own.after}) {
-        *dropout = dropout_from(seeds, *p, seed);
-        seed += *p++ > 0;
+    const auto dropout = [&](double p) {
+      return dropout_from(tables.seeds, p, p > 0 ? seed++ : 0);
+    };
+    const auto matrix = [&](double place) {
+      require(place >= 0 && place < std::ssize(weights), "extras",
+              "name a weight that is not given");
+      return Argument("weights", &weights[Index(place)], Argument::kInput).matrix();
+    };
+    for (Index i = 0; i < kSublayers; ++i) {
+      // An adapter's `up` may have the rows of several stacked products.
+      Matrix rest;
+      for (int place = 0; place < 4; ++place) {
+        const ExtrasCode::Adapter& code = codes[i].adapters[place];
+        const Matrix& weight =
+            (place < 3 ? sublayers[i].inputs[place] : sublayers[i].output).weight;
+        cuda::Adapter& adapter = extras[i].adapters[place];
+        require(rest.rows == 0 || (place < 3 && code.down < 0), "adapters", "have too many rows");
+        if (place == 3) extras[i].within = dropout(codes[i].within);
+        if (code.down >= 0) {
+          adapter = {matrix(code.down), {}, float(code.scaling), dropout(code.dropout)};
+          rest = matrix(code.up);
+          require(weight && adapter.down.cols == weight.cols && adapter.down.rows == rest.cols &&
+                      rest.cols > 0 && rest.rows > 0,
+                  "adapters", "do not fit their products");
+        }
+        if (rest.rows == 0) continue;
+        require(weight && rest.rows >= weight.rows, "adapters", "have too few rows");
+        adapter.up = rest.row_range(0, weight.rows);
+        rest = rest.row_range(weight.rows, rest.rows - weight.rows);
+      }
+      require(rest.rows == 0, "adapters", "have too many rows");
+      extras[i].after = dropout(codes[i].after);
+    }
+  }
+
+  // Leaves what differs from `given`.
+  void omit(const Decoded& given) {
+    const auto omit_one = [](Matrix& own, const Matrix& other) {
+      if (own.data == other.data) own = {};
+    };
+    const auto omit_pair = [&](auto& own, const auto& other) {
+      omit_one(own.weight, other.weight), omit_one(own.bias, other.bias);
+    };
+    for (Index i = 0; i < kSublayers; ++i) {
+      Sublayer& own = sublayers[i];
+      const Sublayer& other = given.sublayers[i];
+      for (const auto norm : {&Sublayer::norm, &Sublayer::query_norm, &Sublayer::key_norm})
+        omit_pair(own.*norm, other.*norm);
+      omit_pair(own.output, other.output);
+      for (int place = 0; place < 4; ++place) {
+        if (place < 3) omit_pair(own.inputs[place], other.inputs[place]);
+        omit_one(extras[i].adapters[place].down, given.extras[i].adapters[place].down);
+        omit_one(extras[i].adapters[place].up, given.extras[i].adapters[place].up);
       }
     }
-    layers.sublayers = sublayers_.data();
-    layers.count = std::ssize(sublayers_);
-    args.dropouts = dropouts_.data();
-    args.lower = is_bfloat16 ? Dtype::kBFloat16 : Dtype::kFloat16;
+  }
+
+  std::vector<Sublayer> sublayers;
+  cuda::Extras extras[kSublayers] = {};
+};
+
+class Layer {
+ public:
+  Layer(Backend& backend, const Tensor& x, const Tables& tables, const std::vector<Tensor>& weights,
+        const Mask& mask, const OptionalTensor& key, const OptionalTensor& value,
+        const OptionalTensor& cu_seq, Index longest, bool is_bfloat16)
+      : args{.layers = tokens_of(backend, x, cu_seq, longest),
+             .extras = nullptr,
+             .lower = is_bfloat16 ? Dtype::kBFloat16 : Dtype::kFloat16,
+             .kept = nullptr,
+             .cached = {}},
+        decoded(tables, weights, args.layers, args.lower) {
+    for (Sublayer& sublayer : decoded.sublayers)
+      if (sublayer.attends()) apply(mask, args.layers, true, sublayer);
+    args.layers.sublayers = decoded.sublayers.data();
+    args.layers.count = kSublayers;
+    args.extras = decoded.extras;
     args.cached[0] = like_keys("key", FF_OUTPUT(key));
     args.cached[1] = like_keys("value", FF_OUTPUT(value));
   }
@@ -51,14 +131,13 @@ class Layer {
     return per_token(name, tensor, args.layers.x.cols, args.layers.x.dtype);
   }
   Matrix like_keys(const char* name, const Argument& tensor) const {
-    return per_token(name, tensor, sublayers_[0].inputs[1].weight.rows, args.lower);
+    return per_token(name, tensor, decoded.sublayers[0].inputs[1].weight.rows, args.lower);
   }
 
-  cuda::TrainedLayer args{};
+  cuda::TrainedLayer args;
+  Decoded decoded;
 
  private:
-  using Dropouts = cuda::Dropouts;
-
   Matrix per_token(const char* name, const Argument& tensor, Index cols, Dtype dtype) const {
     const Matrix found = tensor.matrix(args.layers.x.rows, cols);
     require(!found || (found.dtype == dtype && found.col_stride == 1 &&
@@ -67,9 +146,6 @@ class Layer {
             name, "must be dense and aligned, and have the layer's dtype");
     return found;
   }
-
-  std::vector<Sublayer> sublayers_;
-  std::vector<Dropouts> dropouts_;
 };
 
 // Returns what backward needs.
@@ -104,21 +180,13 @@ void layer_backward(FF_LAYER_PARAMETERS, Tensor kept, Tensor grad_out, OptionalT
     replaced[places[i]] = grads[i];
   }
   Layers unused = layer.args.layers;
-  std::vector<Sublayer> of_weights = decode(replaced, codes, numbers, 0, unused.count, unused);
-  for (Index i = 0; i < unused.count; ++i) {
-    const auto omit_if_frozen = [](auto& wanted, const auto& given) {
-      if (wanted.weight.data == given.weight.data) wanted.weight = {};
-      if (wanted.bias.data == given.bias.data) wanted.bias = {};
-    };
-    const Sublayer& given = layer.args.layers.sublayers[i];
-    omit_if_frozen(of_weights[i].norm, given.norm);
-    omit_if_frozen(of_weights[i].output, given.output);
-    for (int j = 0; j < 3; ++j) omit_if_frozen(of_weights[i].inputs[j], given.inputs[j]);
-  }
+  Decoded wanted({codes, numbers, extras, seeds}, replaced, unused, layer.args.lower);
+  wanted.omit(layer.decoded);
   backend.run(cuda::LayerGradients{layer.args,
                                    layer.like_x("grad_out", FF_INPUT(grad_out)),
                                    layer.like_x("grad_x", FF_OUTPUT(grad_x)),
-                                   of_weights.data(),
+                                   wanted.sublayers.data(),
+                                   wanted.extras,
                                    {layer.like_keys("grad_key", FF_INPUT(grad_key)),
                                     layer.like_keys("grad_value", FF_INPUT(grad_value))}});
 }

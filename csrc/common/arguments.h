@@ -10,10 +10,10 @@ enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu, kTanh, kSigmoid, 
 inline constexpr int kActivations = static_cast<int>(Activation::kQuickGelu) + 1;
 
 struct Dropout {
-  const std::uint64_t* seed =
-      nullptr;        // in the device's memory, so a graph's replay sees a new one
-  int threshold = 0;  // a random 24-bit number below this drops its element
-  float scale = 1;    // for the others
+  // In the device's memory, so a graph's replay sees a new one.
+  const std::uint64_t* seed = nullptr;
+  std::uint32_t threshold = 0;  // a random word below this drops its element
+  float scale = 1;              // for the others
 
   FF_INLINE explicit operator bool() const { return seed != nullptr; }
 };

@@ -6,30 +6,36 @@
 
 namespace ff {
 
-class RowGenerator {
-  using Word = std::uint32_t;
+// These take a word, or a register of them.
+template <class Words>
+FF_INLINE Words odd_hash(Words x) {
+  x = (x ^ (x >> 16)) * 0x21f0aaadu;
+  x = (x ^ (x >> 15)) * 0x735a2d97u;
+  return (x ^ (x >> 15)) | 1;
+}
 
+template <class Words>
+FF_INLINE Words column_key(std::uint64_t seed, Words columns) {
+  return odd_hash(columns ^ ~std::uint32_t(seed >> 32));
+}
+
+FF_INLINE std::uint32_t row_key(std::uint64_t seed, Index row) {
+  return odd_hash(std::uint32_t(row ^ seed) + std::uint32_t(row >> 32) * 0x7feb352du);
+}
+
+class RowGenerator {
  public:
   RowGenerator() = default;
-  FF_INLINE RowGenerator(std::uint64_t seed, Index row)
-      : first_key_(mix(mix(Word(row) ^ Word(seed)) + Word(row >> 32))),
-        second_key_(mix(first_key_ ^ Word(seed >> 32))) {}
+  FF_INLINE RowGenerator(std::uint64_t seed, Index row) : seed_(seed), key_(row_key(seed, row)) {}
 
-  // 24 random bits for a column, or for each of a register of them.
   template <class Words>
   FF_INLINE Words operator()(Words columns) const {
-    return mix((columns ^ first_key_) * 0x7feb352du + second_key_) >> 8;
+    return column_key(seed_, columns) * key_;
   }
 
  private:
-  template <class Words>
-  static FF_INLINE Words mix(Words x) {
-    x = (x ^ (x >> 16)) * 0x21f0aaadu;
-    x = (x ^ (x >> 15)) * 0x735a2d97u;
-    return x ^ (x >> 15);
-  }
-
-  Word first_key_, second_key_;
+  std::uint64_t seed_;
+  std::uint32_t key_;
 };
 
 }  // namespace ff

@@ -17,7 +17,7 @@ class RowDropout {
   // What to multiply columns `col` onwards by: 0 or 1 / (1 - p).
   FF_INLINE Vec operator()(Index col) const {
     const Bits columns = bit_cast<Bits>(lane_index()) + static_cast<std::uint32_t>(col);
-    return bit_cast<IntVec>(random_(columns)) < threshold_ ? Vec{} : splat(scale_);
+    return random_(columns) < threshold_ ? Vec{} : splat(scale_);
   }
 
   // `from` and `to` start at column `first_col`.
@@ -28,7 +28,7 @@ class RowDropout {
 
  private:
   RowGenerator random_;
-  int threshold_;
+  std::uint32_t threshold_;
   float scale_;
 };
 

@@ -235,21 +235,28 @@ class Scorer {
   // and after dropout belongs in one body: across the branch, the compiler would keep both values.
   template <class Body>
   FF_DEVICE void each_with_dropout(Body body) const {
-    // Query by query, because each has a generator to set up.
-    const auto sweep = [&](auto factors_of_query) {
-      unrolled<kByKeys ? Scores::kOwnCols : Scores::kOwnRows>([&](int q) {
-        const auto factor = factors_of_query(query(q, q));
-        unrolled<kByKeys ? Scores::kOwnRows : Scores::kOwnCols>(
-            [&](int k) { body(kByKeys ? k : q, kByKeys ? q : k, factor(key(k, k))); });
+    const auto sweep = [&](auto factors_of_col) {
+      unrolled<Scores::kOwnCols>([&](int c) {
+        const auto factor = factors_of_col(c);
+        unrolled<Scores::kOwnRows>([&](int r) { body(r, c, factor(r)); });
       });
     };
     if (!B::kTakesDropout || !args_.dropout)
       return sweep([](int) { return [](int) { return 1.f; }; });
     const std::uint64_t seed = *args_.dropout.seed;
-    const Index first_row = head_.flat(args_, first_query_);
-    sweep([&](int query) {
-      return [this, random = RowGenerator(seed, first_row + query)](int key) {
-        return keep_factor(args_.dropout, random, first_key_ + key);
+    const auto key_of = [&](bool is_query, int place) {
+      return is_query ? row_key(seed, head_.flat(args_, first_query_ + place))
+                      : column_key(seed, unsigned(first_key_ + place));
+    };
+    // A warp's lanes share out the hashes of its columns.
+    static_assert(!B::kTakesDropout || B::kStep <= 2 * kWarp);
+    std::uint32_t of_rows[Scores::kOwnRows], of_cols[2];
+    unrolled<Scores::kOwnRows>(
+        [&](int r) { of_rows[r] = key_of(!kByKeys, B::warp_row() + Scores::row(r)); });
+    unrolled<2>([&](int i) { of_cols[i] = key_of(kByKeys, threadIdx.x % kWarp * 2 + i); });
+    sweep([&](int c) {
+      return [&, of_col = from_lane(of_cols[c % 2], Scores::col(c) / 2)](int r) {
+        return keep_factor(args_.dropout, of_rows[r] * of_col);
       };
     });
   }

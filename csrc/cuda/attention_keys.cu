@@ -44,7 +44,6 @@ __global__ void __launch_bounds__(Planned::kThreads, Planned::kBlocksAtOnce)
   B::start_loading(shared.keys, head.per_key(args.key), first_key);
   B::start_loading(shared.values, head.per_key(args.value), first_key);
 
-  const Exponential exp(args);
   const Interval seeing = head.queries_seeing(args, first_key, B::kRows);
   const int start = seeing.start(B::kStep), steps = seeing.steps(B::kStep);
   typename B::Result grad_key, grad_value;
@@ -69,14 +68,8 @@ __global__ void __launch_bounds__(Planned::kThreads, Planned::kBlocksAtOnce)
       B::start_scores(weights, shared.keys, shared.queries[stage]);
       B::start_scores(grads, shared.values, shared.grads[stage]);
       B::await(weights, grads);
-      scorer.finish(weights);
-      // Leaves dS in `grads`, and in `weights` P after dropout.
-      scorer.each_with_dropout([&](int r, int c, float kept) {
-        const QueryTerms terms = shared.terms[stage][Scores::col(c)];
-        const float weight = exp(weights(r, c), terms.shift);
-        grads(r, c) = terms.gradient(weight, grads(r, c) * kept);
-        weights(r, c) = weight * terms.factor * kept;
-      });
+      differentiate_by_keys(args, scorer, weights, grads,
+                            [&](int query) { return shared.terms[stage][query]; });
       B::start_gathering(grad_value, weights, shared.grads[stage]);
       B::start_gathering(grad_key, grads, shared.queries[stage]);
       B::await(grad_value, grad_key);
@@ -109,6 +102,10 @@ void run(const AttentionBackward& args, Context& context) {
   const Index queries = forward.query.samples * forward.query.heads * forward.query.first.rows;
   auto* terms =
       reinterpret_cast<QueryTerms*>(context.scratch(queries * sizeof(QueryTerms) / sizeof(float)));
+#ifdef FF_HOPPER
+  if (hopper::runs_on(context.card) && hopper::takes(args))
+    return hopper::run(args, terms, context);
+#endif
   run_queries(args, terms, context);
   if (!args.grad_key && !args.grad_value) return;
   with_head_type(forward, [&]<class T, int kWidth>() {

@@ -94,16 +94,11 @@ FF_DEVICE void differentiate_tile(const Parameters& parameters, const Head& head
   // a first pass over the keys sums it.
   const bool sums_delta =
       parameters.bias_sums && parameters.args.grad_bias.first.dtype != args.out.first.dtype;
-  QueryTerms terms[Scores::kOwnRows] = {};
+  QueryTerms terms[Scores::kOwnRows];
   unrolled<Scores::kOwnRows>([&](int r) {
     const int query = warp_query + Scores::row(r);
-    const Matrix stats = head.per_query(args.stats), out = head.per_query(args.out);
-    if (query >= head.queries.count) return;
-    const float total = *reinterpret_cast<const float*>(stats.at(query, 1));
-    terms[r].shift = shift_for(*reinterpret_cast<const float*>(stats.at(query, 0)));
-    terms[r].factor = normalizer(total);
-    // For a lone key dP - delta is zero, but would be left with the rounding of two different sums.
-    terms[r].grad_factor = total <= 1 ? 0 : terms[r].factor;
+    const Matrix out = head.per_query(args.out);
+    terms[r] = QueryTerms::without_delta(args, head, query);
     if (sums_delta) return;
     terms[r].delta = is_packable(grad_out) && is_packable(out)
                          ? row_product<kWide>(grad_out, out, query)
@@ -117,9 +112,7 @@ FF_DEVICE void differentiate_tile(const Parameters& parameters, const Head& head
   typename B::Result grad_query;
   FF_ROLLED
   for (int pass = sums_delta ? 0 : 1; pass < 2; ++pass) {
-    if (pass == 1)
-      unrolled<Scores::kOwnRows>(
-          [&](int r) { terms[r].delta = quad_sum(terms[r].delta) * terms[r].grad_factor; });
+    if (pass == 1) unrolled<Scores::kOwnRows>([&](int r) { terms[r].complete(terms[r].delta); });
     typename B::StepReader keys(head.per_key(args.key), start),
         values(head.per_key(args.value), start);
     const auto load = [&](int stage, int) {
@@ -156,11 +149,8 @@ FF_DEVICE void differentiate_tile(const Parameters& parameters, const Head& head
     });
   }
 
-  unrolled<Scores::kOwnRows>([&](int r) {
-    const int query = warp_query + Scores::row(r);
-    if (threadIdx.x % 4 == 0 && query < head.queries.count)
-      parameters.terms[head.flat(args, query)] = terms[r];
-  });
+  unrolled<Scores::kOwnRows>(
+      [&](int r) { terms[r].store(parameters.terms, args, head, warp_query + Scores::row(r)); });
   if (parameters.args.grad_query) {
     grad_query.each([&](int r, int c) { grad_query(r, c) *= args.scale; });
     grad_query.store(shared.queries, B::warp_row(), head.per_query(parameters.args.grad_query),

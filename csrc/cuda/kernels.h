@@ -45,15 +45,28 @@ struct ProductBackward {
   Matrix x, weight, grad, grad_weight, grad_bias;
 };
 
-// Of up to three products that share their input.
-struct InputGradient {
-  std::span<const ProductBackward> products;
-  Matrix residual, out;
+// `x weight^T`
+struct Term {
+  Matrix x, weight;
+};
+
+// Of up to three products, whose weights have one layout.
+struct SumOfProducts {
+  std::span<const Term> terms;
+  Epilogue epilogue;
+};
+
+// `to = from * factor`, with zeros where `to` is the larger.
+struct Cast {
+  static constexpr int kMostAtOnce = 32;
+
+  Matrix from, to;
+  float factor = 1;
 };
 
 // Of products that have as many tokens.
 struct WeightGradients {
-  static constexpr int kMostProducts = 8;
+  static constexpr int kMostProducts = 12;  // a launch has 4 KB for its parameters
 
   std::span<const ProductBackward> products;
 };
@@ -62,6 +75,7 @@ struct WeightGradients {
 inline Matrix stored(const Matrix& m) { return m.col_stride == 1 ? m : m.transposed(); }
 
 // Any card runs these.
+void run(std::span<const Cast> casts, Context& context);
 void run(const SumOfRows& args, Context& context);
 void run(const SoftmaxForward& args, Context& context);
 void run(const SoftmaxBackward& args, Context& context);
@@ -83,7 +97,7 @@ void run(const Layers& args, Context& context);
 bool suits_backward(const Matrix& operand, const Card& card);
 bool suits_backward(std::span<const ProductBackward> products, const Card& card);
 bool have_one_layout(std::span<const ProductBackward> products);
-void run(const InputGradient& args, Context& context);
+void run(const SumOfProducts& args, Context& context);
 void run(const WeightGradients& args, Context& context);
 
 // Why the current device cannot run the first group or the second, or null if it can.

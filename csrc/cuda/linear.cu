@@ -239,16 +239,18 @@ bool suits_backward(std::span<const ProductBackward> products, const Card& card)
          });
 }
 
-void run(const InputGradient& args, Context& context) {
-  const auto is_usual = [&](const Matrix& m) {
-    return !m || (m.dtype == args.products[0].grad.dtype && is_packable(m));
-  };
-  require(suits_backward(args.products, context.card) && have_one_layout(args.products) &&
-              is_usual(args.residual) && is_usual(args.out),
-          "the input's gradient needs operands that TMA can read");
+void run([[maybe_unused]] const SumOfProducts& args, [[maybe_unused]] Context& context) {
 #ifdef FF_HOPPER
-  hopper::run(args, context);
+  const Epilogue& e = args.epilogue;
+  if (std::ranges::all_of(args.terms, [&](const Term& term) {
+        return suits_hopper(context.card, term.x, stored(term.weight),
+                            {e.out, e.bias, e.pre_activation, e.gate, e.residual}) &&
+               (term.weight.col_stride == 1) == (args.terms[0].weight.col_stride == 1);
+      })) {
+    return hopper::run(args, context);
+  }
 #endif
+  require(false, "a sum of products needs operands that TMA can read");
 }
 
 void run(const WeightGradients& args, Context& context) {

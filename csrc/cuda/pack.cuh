@@ -231,10 +231,8 @@ FF_DEVICE Pack<W> decode_mask(const Fetched<W>& bits, Dtype dtype) {
 }
 
 // What dropout multiplies an element by: 0 or 1 / (1 - p).
-FF_DEVICE float keep_factor(const Dropout& dropout, const RowGenerator& random, Index col) {
-  return static_cast<int>(random(static_cast<std::uint32_t>(col))) < dropout.threshold
-             ? 0.f
-             : dropout.scale;
+FF_DEVICE float keep_factor(const Dropout& dropout, std::uint32_t random) {
+  return random < dropout.threshold ? 0.f : dropout.scale;
 }
 
 FF_DEVICE RowGenerator generator_for(const Dropout& dropout, Index row) {
@@ -243,7 +241,8 @@ FF_DEVICE RowGenerator generator_for(const Dropout& dropout, Index row) {
 
 template <int W>
 FF_DEVICE void drop(Pack<W>& pack, const Dropout& dropout, const RowGenerator& random, Index col) {
-  if (dropout) unrolled<W>([&](int i) { pack[i] *= keep_factor(dropout, random, col + i); });
+  if (dropout)
+    unrolled<W>([&](int i) { pack[i] *= keep_factor(dropout, random(unsigned(col + i))); });
 }
 
 }  // namespace ff::cuda

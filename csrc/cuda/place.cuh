@@ -26,7 +26,7 @@ struct InRow {
   template <class Body>
   FF_DEVICE void each_kept(const Dropout& dropout, Body body) const {
     const RowGenerator random(*dropout.seed, row);
-    unrolled<W>([&](int i) { body(i, keep_factor(dropout, random, col + i)); });
+    unrolled<W>([&](int i) { body(i, keep_factor(dropout, random(unsigned(col + i)))); });
   }
 };
 

@@ -1,72 +1,22 @@
 // A layer's forward and backward, each as one call. In Python their thirty launches would take the
 // host three times as long as an H100 needs for 4,096 of bert-base's tokens.
 //
-// Under autocast the weights and the residual stream are float32, and all else is `lower`.
+// Under autocast the residual stream may be float32, and so may the weights. All else is `lower`.
 #include "cuda/training.h"
 
-#include <array>
-#include <vector>
+#include <optional>
+#include <utility>
 
 #include "cuda/pack.cuh"
+#include "cuda/trained_products.h"
 
 namespace ff::cuda {
 namespace {
 
-constexpr int kThreads = 256, kPacksEach = 4, kMostCasts = 2 * WeightGradients::kMostProducts;
+constexpr int kOutput = 3;  // its place among a sublayer's products
 
-// Of matrices whose rows TMA can read.
-struct Casts {
-  Matrix from[kMostCasts], to[kMostCasts];
-  unsigned blocks[kMostCasts];
-};
-
-__global__ void __launch_bounds__(kThreads) cast_weights(const __grid_constant__ Casts casts) {
-  follow_previous_kernel();
-  unsigned index = 0, block = blockIdx.x;
-  FF_ROLLED
-  while (block >= casts.blocks[index]) block -= casts.blocks[index++];
-  const Matrix &from = casts.from[index], &to = casts.to[index];
-  const unsigned across = from.cols / kWide, first = block * kThreads * kPacksEach + threadIdx.x;
-  Fetched<kWide> bits[kPacksEach];
-  const auto each_pack = [&](auto body) {
-    unrolled<kPacksEach>([&](int p) {
-      const unsigned pack = first + p * kThreads;
-      if (pack / across < from.rows) body(p, pack / across, pack % across * kWide);
-    });
-  };
-  each_pack([&](int p, Index row, Index col) {
-    bits[p] = fetch<kWide, Dtype::kFloat32>(from, row, col);
-  });
-  each_pack(
-      [&](int p, Index row, Index col) { store(to, row, col, decode(bits[p], Dtype::kFloat32)); });
-}
-
-// Hands out dense matrices, one after another.
-class Arena {
- public:
-  explicit Arena(char* start) : start_(start) {}
-
-  Matrix take(Index rows, Index cols, Dtype dtype) {
-    // Without a start it only counts.
-    const Matrix taken{start_ ? start_ + bytes_ : nullptr, dtype, rows, cols, cols, 1};
-    bytes_ += round_up(rows * cols * size_of(dtype), 256);
-    return taken;
-  }
-  Index bytes() const { return bytes_; }
-
- private:
-  char* start_;
-  Index bytes_ = 0;
-};
-
-// Calls body(dense) for each product that a sublayer has.
-template <class Sublayers, class Body>
-void each_dense(Sublayers& sublayers, Body body) {
-  for (auto& sublayer : sublayers) {
-    for (auto& dense : sublayer.inputs)
-      if (dense.weight) body(dense);
-    if (sublayer.output.weight) body(sublayer.output);
-  }
+const Dense& dense_at(const Sublayer& sublayer, int place) {
+  return place == kOutput ? sublayer.output : sublayer.inputs[place];
 }
 
 bool normalizes_first(const Sublayer& sublayer) { return sublayer.norm_first && sublayer.norm; }
@@ -76,7 +26,8 @@ struct Kept {
   Matrix x;      // absent if only `input` is needed
   Matrix input;  // of the first products
   Matrix projected[3], attended, stats;
-  Matrix sum;  // before a norm that comes last
+  Matrix unnormed[2];  // queries and keys, if they have a norm
+  Matrix sum;          // before a norm that comes last
 };
 
 class Pass {
@@ -86,9 +37,9 @@ class Pass {
         tokens_(args.layers.x.rows),
         width_(args.layers.x.cols),
         stream_(args.layers.x.dtype),
-        sublayers_(args.layers.sublayers, args.layers.sublayers + args.layers.count),
+        sublayers_(args.layers.sublayers),
         arena_(args.kept) {
-    for (const Sublayer& sublayer : sublayers_) kept_.push_back(lay_out(sublayer));
+    for (Index i = 0; i < args.layers.count; ++i) lay_out(i);
   }
 
   Index kept_bytes() const { return arena_.bytes(); }
@@ -110,78 +61,70 @@ class Pass {
     of_cached_ = grads.of_cached;
     Matrix grad = grads.of_out;
     for (Index i = args_.layers.count - 1; i >= 0; --i) {
+      for (int place = 0; place <= kOutput; ++place) {
+        product(i, place).wanted = dense_at(grads.of_weights[i], place);
+        product(i, place).wanted_of_adapter = grads.of_adapters[i].adapters[place];
+      }
       const Matrix result = i == 0 ? grads.of_x : fresh(width_, stream_);
       backward(i, grads.of_weights[i], grad, result);
       grad = result;
     }
-    run(WeightGradients{products_}, context);
+    products_->finish_gradients();
   }
 
  private:
   bool casts() const { return stream_ != args_.lower; }
 
-  Kept lay_out(const Sublayer& sublayer) {
+  TrainedProduct& product(Index index, int place) { return all_[4 * index + place]; }
+  Siblings only(Index index, int place) { return {&product(index, place), 1}; }
+  Siblings inputs(Index index) {
+    const Dense* dense = sublayers_[index].inputs;
+    return {&product(index, 0), dense[2].weight ? 3u : dense[1].weight ? 2u : 1u};
+  }
+
+  const Norm& head_norm(Index index, int place) const {
+    return place == 0 ? sublayers_[index].query_norm : sublayers_[index].key_norm;
+  }
+
+  void lay_out(Index index) {
     const auto take = [&](Index cols, Dtype dtype) { return arena_.take(tokens_, cols, dtype); };
-    Kept kept{};
-    if (kept_.empty()) {
+    const Sublayer& sublayer = sublayers_[index];
+    Kept& kept = kept_[index];
+    if (index == 0) {
       kept.x = args_.layers.x;
     } else if (normalizes_first(sublayer) || !casts()) {
       kept.x = take(width_, stream_);
     }
     kept.input = normalizes_first(sublayer) || casts() ? take(width_, args_.lower) : kept.x;
     for (int i = 0; i < 3 && sublayer.inputs[i].weight; ++i) {
-      const Matrix given = i > 0 && kept_.empty() ? args_.cached[i - 1] : Matrix{};
-      kept.projected[i] = given ? given : take(sublayer.inputs[i].weight.rows, args_.lower);
+      const Index cols = sublayer.inputs[i].weight.rows;
+      const Matrix given = i > 0 && index == 0 ? args_.cached[i - 1] : Matrix{};
+      kept.projected[i] = given ? given : take(cols, args_.lower);
+      if (i < 2 && head_norm(index, i)) kept.unnormed[i] = take(cols, args_.lower);
     }
     if (sublayer.attends()) {
       kept.attended = take(kept.projected[0].cols, args_.lower);
       kept.stats = take(2 * kept.attended.cols / sublayer.head_size, Dtype::kFloat32);
     }
     if (!sublayer.norm_first) kept.sum = take(width_, stream_);
-    return kept;
+    Matrix low;
+    for (int place = 0; place <= kOutput; ++place) {
+      const Adapter& adapter = args_.extras[index].adapters[place];
+      if (adapter.down) low = take(padded_rank(adapter), args_.lower);
+      product(index, place) = {dense_at(sublayer, place), adapter, low};
+    }
   }
 
-  Matrix fresh(Index cols, Dtype dtype) {
-    float* memory = context_->scratch(tokens_ * cols * size_of(dtype) / 4);
-    return Arena(reinterpret_cast<char*>(memory)).take(tokens_, cols, dtype);
-  }
-
-  // Casting again for backward takes less than keeping the casts would cost in memory.
   void start(Context& context) {
     context_ = &context;
-    if (!casts()) return;
-    Casts casts{};
-    Index count = 0, blocks = 0;
-    std::array<Matrix*, kMostCasts> owners;
-    Arena sizes(nullptr);
-    each_dense(sublayers_, [&](Dense& dense) {
-      for (Matrix* m : {&dense.weight, &dense.bias}) {
-        if (!*m) continue;
-        const Matrix from = casts.from[count] = stored(*m);
-        sizes.take(from.rows, from.cols, args_.lower);
-        blocks += casts.blocks[count] =
-            ceil_div(from.rows * from.cols / kWide, kThreads * kPacksEach);
-        owners[count++] = m;
-      }
-    });
-    Arena arena(reinterpret_cast<char*>(context.scratch(sizes.bytes() / 4)));
-    for (Index i = 0; i < count; ++i) {
-      Matrix& to = casts.to[i] = arena.take(casts.from[i].rows, casts.from[i].cols, args_.lower);
-      if (to.rows == 1) to.row_stride = 0;  // as a bias has it
-      *owners[i] = owners[i]->col_stride == 1 ? to : to.transposed();
-    }
-    launch(cast_weights, blocks, kThreads, 0, casts, context);
+    products_.emplace(all_, args_.lower, context);
   }
+
+  Matrix fresh(Index cols, Dtype dtype) { return fresh_matrix(tokens_, cols, dtype, *context_); }
 
   template <class Arguments>
   void queue(const Arguments& args) {
     run(args, *context_);
-  }
-
-  void multiply(const Matrix& x, const Dense& dense, Epilogue epilogue) {
-    epilogue.bias = dense.bias;
-    const Projection projection{dense.weight, epilogue};
-    queue(Linear{x, &projection, 1});
   }
 
   void add_norm(const Norm& norm, const Matrix& x, const Matrix& residual, const Matrix& out,
@@ -190,9 +133,13 @@ class Pass {
                          norm.kind == Norm::kLayer, dropout});
   }
 
-  void rotate(const Sublayer& attention, const Matrix* projected, bool goes_back) {
-    for (int i = 0; attention.cos && i < 2; ++i)
-      queue(Rotary{projected[i], attention.cos, attention.sin, {}, projected[i], 0, 0, goes_back});
+  void norm_backward(const Norm& norm, const Norm& wanted, AddNormBackward args) {
+    args.weight = norm.weight;
+    args.grad_weight = wanted.weight;
+    args.grad_bias = wanted.bias;
+    args.eps = norm.eps;
+    args.centered = norm.kind == Norm::kLayer;
+    queue(args);
   }
 
   MatrixGrid by_heads(const Matrix& all, Index size) const {
@@ -218,75 +165,64 @@ class Pass {
             .max_keys = layers.length,
             .scale = sublayer.scale,
             .window = sublayer.window,
-            .dropout = args_.dropouts[index].within};
+            .dropout = args_.extras[index].within};
   }
 
   void forward(Index index, const Matrix& x, const Matrix& out) {
     const Sublayer& sublayer = sublayers_[index];
     const Kept& kept = kept_[index];
-    const Dropout& dropout = args_.dropouts[index].after;
+    const Dropout& dropout = args_.extras[index].after;
     if (normalizes_first(sublayer)) {
       add_norm(sublayer.norm, x, {}, kept.input, {}, {});
     } else if (casts()) {
       queue(ActivationForward{x, {kept.input}});
     }
+    products_->reduce(kept.input, inputs(index));
     const Matrix inner = sublayer.attends() ? attend(index) : expand(index);
+    const Siblings output = only(index, kOutput);
+    products_->reduce(inner, output);
     if (sublayer.norm_first && !casts())
-      return multiply(inner, sublayer.output, {.out = out, .dropout = dropout, .residual = x});
+      return products_->multiply(inner, output, {{.out = out, .dropout = dropout, .residual = x}});
     const Matrix branch = fresh(width_, args_.lower);
-    multiply(inner, sublayer.output, {branch});
+    products_->multiply(inner, output, {{branch}});
     sublayer.norm_first
         ? queue(ActivationForward{branch, {.out = out, .dropout = dropout, .residual = x}})
         : add_norm(sublayer.norm, branch, x, out, kept.sum, dropout);
   }
 
   Matrix attend(Index index) {
-    const Dense* dense = sublayers_[index].inputs;
+    const Sublayer& sublayer = sublayers_[index];
     const Kept& kept = kept_[index];
-    Projection projections[3];
-    for (int i = 0; i < 3; ++i)
-      projections[i] = {dense[i].weight, {kept.projected[i], dense[i].bias}};
-    queue(Linear{kept.input, projections, 3});
-    rotate(sublayers_[index], kept.projected, false);
+    const auto raw = [&](int i) { return kept.unnormed[i] ? kept.unnormed[i] : kept.projected[i]; };
+    products_->multiply(kept.input, inputs(index), {{raw(0)}, {raw(1)}, {kept.projected[2]}});
+    for (int i = 0; sublayer.cos && i < 2; ++i) {
+      const Norm& norm = head_norm(index, i);
+      queue(Rotary{raw(i), sublayer.cos, sublayer.sin, norm.weight, kept.projected[i], norm.eps, 0,
+                   false});
+    }
     queue(attention_of(index));
     return kept.attended;
   }
 
   Matrix expand(Index index) {
-    const Sublayer& sublayer = sublayers_[index];
     const Kept& kept = kept_[index];
     const Matrix &pre = kept.projected[0], &gate = kept.projected[1];
     const Matrix hidden = fresh(pre.cols, args_.lower);
-    if (gate) multiply(kept.input, sublayer.inputs[1], {gate});
-    multiply(kept.input, sublayer.inputs[0],
-             {.out = hidden,
-              .pre_activation = pre,
-              .activation = sublayer.activation,
-              .gate = gate,
-              .dropout = args_.dropouts[index].within});
+    if (gate) products_->multiply(kept.input, only(index, 1), {{gate}});
+    products_->multiply(kept.input, only(index, 0),
+                        {{.out = hidden,
+                          .pre_activation = pre,
+                          .activation = sublayers_[index].activation,
+                          .gate = gate,
+                          .dropout = args_.extras[index].within}});
     return hidden;
   }
 
-  // Notes a product for the launch that computes all the weights' gradients.
-  std::span<const ProductBackward> note(const Matrix& x, const Dense& dense, const Matrix& grad,
-                                        const Dense& gradients) {
-    products_.push_back({x, dense.weight, grad, gradients.weight, gradients.bias});
-    return {&products_.back(), 1};
-  }
-
-  // `wanted` has the places of the weights' gradients. So has `result`, of x's, if it is wanted.
+  // `wanted` has the places of the norms' gradients. So has `result`, of x's, if it is wanted.
   void backward(Index index, const Sublayer& wanted, const Matrix& grad, const Matrix& result) {
     const Sublayer& sublayer = sublayers_[index];
     const Kept& kept = kept_[index];
-    const Dropout& dropout = args_.dropouts[index].after;
-    const auto norm_backward = [&](AddNormBackward args) {
-      args.weight = sublayer.norm.weight;
-      args.grad_weight = wanted.norm.weight;
-      args.grad_bias = wanted.norm.bias;
-      args.eps = sublayer.norm.eps;
-      args.centered = sublayer.norm.kind == Norm::kLayer;
-      queue(args);
-    };
+    const Dropout& dropout = args_.extras[index].after;
 
     // What reaches the body's result, and what passes it by.
     Matrix of_branch = grad, of_residual = grad;
@@ -294,7 +230,8 @@ class Pass {
     if (!sublayer.norm_first) {
       of_branch = fresh(width_, args_.lower);
       of_residual = differ ? fresh(width_, stream_) : of_branch;
-      norm_backward({.grad_out = grad,
+      norm_backward(sublayer.norm, wanted.norm,
+                    {.grad_out = grad,
                      .sum = kept.sum,
                      .grad_x = of_branch,
                      .grad_residual = differ ? of_residual : Matrix{},
@@ -304,78 +241,87 @@ class Pass {
       queue(ActivationForward{grad, {.out = of_branch, .dropout = dropout}});
     }
 
-    Matrix of_projected[3];
-    Index count = 0;
-    for (; count < 3 && kept.projected[count]; ++count)
-      of_projected[count] = fresh(kept.projected[count].cols, args_.lower);
-    Dense gradients[3] = {wanted.inputs[0], wanted.inputs[1], wanted.inputs[2]};
-    if (sublayer.attends()) {
-      attend_backward(index, wanted, of_branch, of_projected);
-    } else {
-      expand_backward(index, wanted, of_branch, of_projected);
-      gradients[0].bias = {};  // which that has summed
-    }
-    for (Index i = 0; i < count; ++i)
-      note(kept.input, sublayer.inputs[i], of_projected[i], gradients[i]);
+    const Siblings first = inputs(index);
+    product(index, kOutput).grad = of_branch;
+    for (TrainedProduct& each : first) each.grad = fresh(each.dense.weight.rows, args_.lower);
+    sublayer.attends() ? attend_backward(index, wanted) : expand_backward(index);
 
-    const auto products = std::span(products_).last(count);
-    if (!result && !(normalizes_first(sublayer) && (wanted.norm.weight || wanted.norm.bias)))
-      return;
-    if (!normalizes_first(sublayer) && !casts())
-      return queue(InputGradient{products, of_residual, result});
-    const Matrix of_input = fresh(width_, args_.lower);
-    queue(InputGradient{products, {}, of_input});
+    const bool is_direct = !normalizes_first(sublayer) && !casts();
+    const bool is_needed =
+        result || (normalizes_first(sublayer) && (wanted.norm.weight || wanted.norm.bias));
+    const Matrix of_input = is_needed && !is_direct ? fresh(width_, args_.lower) : result;
+    products_->go_back(first, is_direct ? of_residual : Matrix{}, of_input);
+    products_->note(kept.input, first);
+    if (is_direct || !is_needed) return;
     normalizes_first(sublayer)
         ? norm_backward(
+              sublayer.norm, wanted.norm,
               {.grad_out = of_input, .grad_sum = of_residual, .sum = kept.x, .grad_x = result})
         : queue(ActivationForward{of_input, {.out = result, .residual = of_residual}});
   }
 
-  void attend_backward(Index index, const Sublayer& wanted, const Matrix& grad,
-                       const Matrix* of_projected) {
+  void attend_backward(Index index, const Sublayer& wanted) {
     const Sublayer& sublayer = sublayers_[index];
-    const Matrix &attended = kept_[index].attended, of_attended = fresh(attended.cols, args_.lower);
-    queue(InputGradient{note(attended, sublayer.output, grad, wanted.output), {}, of_attended});
+    const Kept& kept = kept_[index];
+    const Matrix of_attended = fresh(kept.attended.cols, args_.lower);
+    products_->go_back(only(index, kOutput), {}, of_attended);
+    products_->note(kept.attended, only(index, kOutput));
     const Index size = sublayer.head_size;
+    const auto grad = [&](int place) { return product(index, place).grad; };
     queue(AttentionBackward{attention_of(index),
                             by_heads(of_attended, size),
-                            by_heads(of_projected[0], size),
-                            by_heads(of_projected[1], size),
-                            by_heads(of_projected[2], size),
+                            by_heads(grad(0), size),
+                            by_heads(grad(1), size),
+                            by_heads(grad(2), size),
                             {}});
     for (int i = 1; index == 0 && i < 3; ++i) {
       if (const Matrix& more = of_cached_[i - 1])
-        queue(ActivationForward{more, {.out = of_projected[i], .residual = of_projected[i]}});
+        queue(ActivationForward{more, {.out = grad(i), .residual = grad(i)}});
     }
-    rotate(sublayer, of_projected, true);
+    const auto head_by_head = [&](const Matrix& m) {
+      return Matrix{m.data, m.dtype, m.rows * m.cols / size, size, size, 1};
+    };
+    for (int i = 0; sublayer.cos && i < 2; ++i) {
+      const Matrix of_normed = kept.unnormed[i] ? fresh(grad(i).cols, args_.lower) : grad(i);
+      queue(Rotary{grad(i), sublayer.cos, sublayer.sin, {}, of_normed, 0, 0, true});
+      if (!kept.unnormed[i]) continue;
+      norm_backward(head_norm(index, i), i == 0 ? wanted.query_norm : wanted.key_norm,
+                    {.grad_out = head_by_head(of_normed),
+                     .sum = head_by_head(kept.unnormed[i]),
+                     .grad_x = head_by_head(grad(i))});
+    }
   }
 
-  void expand_backward(Index index, const Sublayer& wanted, const Matrix& grad,
-                       const Matrix* of_projected) {
-    const Sublayer& sublayer = sublayers_[index];
-    const Matrix &pre = kept_[index].projected[0], &gate = kept_[index].projected[1];
-    const Matrix hidden = wanted.output.weight ? fresh(pre.cols, args_.lower) : Matrix{};
-    queue(HiddenBackward{grad,
-                         sublayer.output.weight.transposed(),
-                         {.grad_out = {},
-                          .pre_activation = pre,
-                          .gate = gate,
-                          .grad_pre = of_projected[0],
-                          .grad_gate = of_projected[1],
-                          .grad_bias = wanted.inputs[0].bias,
-                          .out = hidden,
-                          .activation = sublayer.activation,
-                          .dropout = args_.dropouts[index].within}});
-    note(hidden, sublayer.output, grad, wanted.output);
+  void expand_backward(Index index) {
+    TrainedProduct &expansion = product(index, 0), &output = product(index, kOutput);
+    const Matrix& pre = kept_[index].projected[0];
+    const bool needs_hidden = output.wanted.weight || output.wanted_of_adapter.down;
+    ActivationBackward epilogue{.grad_out = {},
+                                .pre_activation = pre,
+                                .gate = kept_[index].projected[1],
+                                .grad_pre = expansion.grad,
+                                .grad_gate = product(index, 1).grad,
+                                .grad_bias = std::exchange(expansion.wanted.bias, {}),
+                                .out = needs_hidden ? fresh(pre.cols, args_.lower) : Matrix{},
+                                .activation = sublayers_[index].activation,
+                                .dropout = args_.extras[index].within};
+    if (output.adapter.down) {
+      products_->go_back(only(index, kOutput), {}, epilogue.grad_out = expansion.grad);
+      queue(epilogue);
+    } else {
+      queue(HiddenBackward{output.grad, output.dense.weight.transposed(), epilogue});
+    }
+    products_->note(epilogue.out, only(index, kOutput));
   }
 
   const TrainedLayer& args_;
   const Index tokens_, width_;
   const Dtype stream_;
-  std::vector<Sublayer> sublayers_;
+  const Sublayer* sublayers_;
   Arena arena_;
-  std::vector<Kept> kept_;
-  std::vector<ProductBackward> products_;
+  Kept kept_[2] = {};
+  TrainedProduct all_[8] = {};
+  std::optional<TrainedProducts> products_;
   Context* context_ = nullptr;
   const Matrix* of_cached_ = nullptr;
 };
@@ -383,28 +329,26 @@ class Pass {
 void check(const TrainedLayer& args, const Card& card) {
   const Matrix& x = args.layers.x;
   require(args.lower == x.dtype || x.dtype == Dtype::kFloat32, "x must be float32, or not be cast");
-  require(args.layers.count <= 2 && suits_backward(x, card),
-          "the layer must have two sublayers, and tokens that TMA can read");
-  const std::span sublayers(args.layers.sublayers, args.layers.count);
-  for (const Sublayer& sublayer : sublayers) {
+  require(suits_backward(x, card), "the tokens must be such that TMA can read them");
+  for (const Sublayer& sublayer : std::span(args.layers.sublayers, args.layers.count)) {
     require(
         (sublayer.body == Sublayer::kSelfAttention || sublayer.body == Sublayer::kFeedForward) &&
-            !sublayer.branch_norm && !sublayer.branch_scale && !sublayer.query_norm &&
-            !sublayer.key_norm && sublayer.norm.kind != Norm::kOffsetRms &&
-            (sublayer.norm || sublayer.norm_first),
+            !sublayer.branch_norm && !sublayer.branch_scale &&
+            sublayer.norm.kind != Norm::kOffsetRms &&
+            sublayer.query_norm.kind != Norm::kOffsetRms &&
+            sublayer.key_norm.kind != Norm::kOffsetRms && (sublayer.norm || sublayer.norm_first),
         "the layer has a part that only the ops can train");
-    for (const Dense& dense : sublayer.inputs) {
-      require(!dense.weight ||
-                  (dense.weight.col_stride == 1) == (sublayer.inputs[0].weight.col_stride == 1),
+    for (int place = 0; place <= kOutput; ++place) {
+      const auto& [weight, bias, _] = dense_at(sublayer, place);
+      if (!weight) continue;
+      require(weight.rows % kWide == 0 && weight.cols % kWide == 0 &&
+                  suits_backward(stored(weight), card) && is_packable(bias),
+              "the weights must be such that TMA can read them");
+      require(place == kOutput ||
+                  (weight.col_stride == 1) == (sublayer.inputs[0].weight.col_stride == 1),
               "the weights of one input must have one layout");
     }
   }
-  each_dense(sublayers, [&](const Dense& dense) {
-    require(dense.weight.rows % kWide == 0 && dense.weight.cols % kWide == 0 &&
-                dense.weight.rows * dense.weight.cols < Index{1} << 32 &&
-                suits_backward(stored(dense.weight), card) && is_packable(dense.bias),
-            "the weights must be such that TMA can read them");
-  });
 }
 
 }  // namespace

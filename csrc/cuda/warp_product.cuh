@@ -15,10 +15,12 @@ void with_half_type(Dtype dtype, Body body) {
                            : body.template operator()<__nv_bfloat16>();
 }
 
-// Tells the compiler that all lanes have this value, so that it may go in a uniform register.
-FF_DEVICE unsigned warp_uniform(unsigned x) {
-  return __float_as_uint(__shfl_sync(kAllLanes, __uint_as_float(x), 0));
+FF_DEVICE unsigned from_lane(unsigned x, int lane) {
+  return __float_as_uint(__shfl_sync(kAllLanes, __uint_as_float(x), lane));
 }
+
+// Tells the compiler that all lanes have this value, so that it may go in a uniform register.
+FF_DEVICE unsigned warp_uniform(unsigned x) { return from_lane(x, 0); }
 
 // Four neighbouring lanes, a quad, share a row.
 FF_DEVICE float quad_sum(float x) {

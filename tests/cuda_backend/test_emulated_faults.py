@@ -22,28 +22,23 @@ SYNCHRONISATIONS = [
 ]
 
 
-def on_hopper(function):
-    def run(*inputs):
-        with emulated_gpu.as_hopper():
-            return function(*inputs)
-
-    return run
-
-
 # function, and the shapes of its inputs
-WORKLOADS = [
+ON_ANY_CARD = [
     (ff.add_layer_norm, [(3, 2048), (3, 2048), (2048,)]),
     (ff.add_layer_norm, [(9, 256), (9, 256), (256,)]),
     (ff.feed_forward, [(40, 200), (40, 200), (40,), (200, 40), (200,)]),
     (ff.attention, [(20, 1, 60, 16), (20, 1, 70, 16), (20, 1, 70, 16), (1, 70)]),
     (ff.attention, [(1, 1, 70, 16), (1, 1, 0, 16), (1, 1, 0, 16)]),
     (partial(ff.linear, activation="relu"), [(5, 200), (24, 200)]),
-    (on_hopper(ff.attention), [(1, 1, 70, 16)] * 3),
-    (on_hopper(ff.attention), [(1, 1, 70, 16)] * 3 + [(70,)]),
-    (on_hopper(ff.attention), [(1, 2, 450, 16)] * 3),
-    (on_hopper(ff.linear), [(70, 72), (72, 72)]),
-    (on_hopper(ff.linear), [(1100, 456), (136, 456)]),
 ]
+ON_HOPPER = [
+    (ff.attention, [(1, 1, 70, 16)] * 3),
+    (ff.attention, [(1, 1, 70, 16)] * 3 + [(70,)]),
+    (ff.attention, [(1, 2, 450, 16)] * 3),
+    (ff.linear, [(70, 72), (72, 72)]),
+    (ff.linear, [(1100, 456), (136, 456)]),
+]
+WORKLOADS = ON_ANY_CARD + ON_HOPPER
 
 
 def results(index, downwards):
@@ -51,7 +46,7 @@ def results(index, downwards):
     torch.manual_seed(0)
     inputs = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
     emulated_gpu.run_threads(downwards)
-    with ff.backend("cuda"):
+    with ff.backend("cuda"), emulated_gpu.as_hopper(index >= len(ON_ANY_CARD)):
         out = function(*inputs)
         return [out, *torch.autograd.grad(out, inputs, torch.randn_like(out))]
 

@@ -155,25 +155,36 @@ def test_attention_with_several_tiles_for_a_block(
     q, k, v = randn(samples, 4, queries, width), *randn(2, samples, 2, keys, width)
     fused, plain = (partial(x.attention, enable_gqa=True, **options) for x in (ff, eager))
     with expect_use():
-        conform(fused, plain, q, k, v, frozen=(1, 2))
+        conform(fused, plain, q, k, v)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-@torch.no_grad()
 def test_packed_sequences_never_meet(randn, device, expect_use, is_causal):
     """Every third is NaN. There are more than a block lists at once, and some are empty."""
     lengths = [200, 0, 1, 64, 65, *torch.randint(0, 9, (70,)).tolist()]
     heads = 2 if device == "cpu" else 96
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
-    tensors = randn(3, sum(lengths), heads, 16)
-    rest = offsets, offsets, 200, 200
-    expected = eager.varlen_attention(*tensors.float(), *rest, is_causal=is_causal)
+    tensors, grad = randn(3, sum(lengths), heads, 16), randn(sum(lengths), heads, 16)
+
+    def results(ops, tensors):
+        """The output, and the three gradients."""
+        tensors = tensors.detach().requires_grad_()
+        out = ops.varlen_attention(*tensors, offsets, offsets, 200, 200, is_causal=is_causal)
+        return torch.cat([out[None], *torch.autograd.grad(out, tensors, grad.to(out))]).detach()
+
+    expected = results(eager, tensors.float())
     is_spoiled = (torch.arange(len(lengths)) % 3 == 1).repeat_interleave(torch.tensor(lengths))
-    tensors[:, is_spoiled] = expected[is_spoiled] = torch.nan
+    tensors[:, is_spoiled] = torch.nan
     with expect_use():
-        found = ff.varlen_attention(*tensors, *rest, is_causal=is_causal)
-    step = torch.finfo(found.dtype).eps
-    torch.testing.assert_close(found.float(), expected, rtol=step, atol=2 * step, equal_nan=True)
+        found = results(ff, tensors).float()
+    assert found[0, is_spoiled].isnan().all()
+    found, expected, step = (
+        found[:, ~is_spoiled],
+        expected[:, ~is_spoiled],
+        torch.finfo(grad.dtype).eps,
+    )
+    torch.testing.assert_close(found[0], expected[0], rtol=step, atol=2 * step)
+    assert (found - expected).norm() <= step * expected.norm()
 
 
 def test_attention_that_tma_cannot_read_keeps_the_general_kernel(randn, expect_use):

@@ -79,7 +79,7 @@ def test_the_intended_instructions(instructions):
     [
         ("6linear.*Tiling|hidden_backward.*Tiling", 18, ["UTMALDG.2D", "STSM", r"STG\.E\.128"], 10),
         ("weight_gradients.*Tiling", 2, ["UTMALDG.2D"], 2),
-        ("Banding", 8, ["UTMALDG.4D", r"STG\.E\.128"], 8),
+        ("hopper9attentionI", 16, ["UTMALDG.4D", r"STG\.E\.128"], 16),
     ],
     ids=["products", "weight gradients", "attention"],
 )

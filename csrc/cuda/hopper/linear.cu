@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(B::kThreads, B::kBlocksAtOnce)
   project<B>(parameters.operands, Forward<B>{parameters.epilogues});
 }
 
-using Added = std::span<const ProductBackward>;
+using Added = std::span<const Term>;
 
 template <class B>
 void run_with(const Linear& args, Added added, const Context& context) {
@@ -82,7 +82,7 @@ double cost(const Linear& args, Index depth, Plan plan, const Card& card) {
 
 Plan plan_for(const Linear& args, Added added, const Card& card) {
   Index depth = args.x.cols;
-  for (const ProductBackward& product : added) depth += product.grad.cols;
+  for (const Term& term : added) depth += term.x.cols;
   return std::ranges::min({Plan{128, 192}, {128, 128}, {64, 128}, {64, 64}}, {},
                           [&](Plan plan) { return cost(args, depth, plan, card); });
 }
@@ -110,11 +110,9 @@ void run(const Linear& args, Added added, Context& context) {
 
 void run(const Linear& args, Context& context) { run(args, {}, context); }
 
-void run(const InputGradient& args, Context& context) {
-  const ProductBackward& first = args.products[0];
-  const Projection projection{first.weight.transposed(),
-                              {.out = args.out, .residual = args.residual}};
-  run(Linear{first.grad, &projection, 1}, args.products.subspan(1), context);
+void run(const SumOfProducts& args, Context& context) {
+  const Projection projection{args.terms[0].weight, args.epilogue};
+  run(Linear{args.terms[0].x, &projection, 1}, args.terms.subspan(1), context);
 }
 
 }  // namespace ff::cuda::hopper

@@ -24,10 +24,11 @@ inline thread_local Plan forced_plan = {};
 // aligned columns, and in backward they must.
 void run(const Linear& args, Context& context);
 void run(const HiddenBackward& args, Context& context);
-void run(const InputGradient& args, Context& context);
+void run(const SumOfProducts& args, Context& context);
 void run(const WeightGradients& args, Context& context);
 
 bool takes(const Attention& args);
+bool takes(const AttentionBackward& args);
 void run(const Attention& args, Context& context);
 
 }  // namespace ff::cuda::hopper

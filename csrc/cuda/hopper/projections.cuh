@@ -24,7 +24,7 @@ struct Operands {
 
 // The products of `added` join that of the only projection.
 template <class B>
-Operands operands_for(const Linear& args, std::span<const ProductBackward> added = {}) {
+Operands operands_for(const Linear& args, std::span<const Term> added = {}) {
   Operands operands{};
   const auto add_term = [&](int term, const Matrix& x) {
     operands.inputs[term] = B::X::map(x);
@@ -39,9 +39,9 @@ Operands operands_for(const Linear& args, std::span<const ProductBackward> added
     operands.widths[i] = projection.weight.rows;
     operands.across += ceil_div(projection.weight.rows, B::kCols);
   }
-  for (int term = 1; const ProductBackward& product : added) {
-    operands.weights[term] = B::Weight::map(product.weight.transposed());
-    add_term(term++, product.grad);
+  for (int term = 1; const auto& [x, weight] : added) {
+    operands.weights[term] = B::Weight::map(weight);
+    add_term(term++, x);
   }
   return operands;
 }

@@ -30,21 +30,16 @@ _FAIL = "[bold red]FAIL[/]"
 _PRODUCTS = ("linear", "qkv", "feed_forward")
 
 
+def _dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Hopper has other kernels for attention without a mask or bias."""
+    return ff.attention(q, k, v, mask > 0, 0.1) + ff.attention(q, k, v, None, 0.1)
+
+
 def _packed(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     offsets = torch.tensor([0, 3, 140], device=q.device)
-    return ff.varlen_attention(
-        q,
-        k,
-        v,
-        offsets,
-        offsets,
-        137,
-        137,
-        is_causal=True,
-        enable_gqa=True,
-        window_size=(70, -1),
-        relative_bias=bias,
-    )
+    options: dict[str, Any] = {"is_causal": True, "enable_gqa": True, "window_size": (70, -1)}
+    attend = partial(ff.varlen_attention, q, k, v, offsets, offsets, 137, 137, **options)
+    return attend(relative_bias=bias) + attend()
 
 
 def _both_feed_forwards(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
@@ -66,7 +61,7 @@ CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
         [(2, 9, 203), (9, 203)],
     ),
     "attention": (
-        lambda q, k, v, mask: ff.attention(q, k, v, mask > 0, 0.1),
+        _dense,
         [(2, 1, 131, 64), (2, 1, 150, 64), (2, 1, 150, 64), (2, 1, 1, 150)],
     ),
     "varlen_attention": (_packed, [(140, 2, 32), (140, 1, 32), (140, 1, 32), (2, 273)]),

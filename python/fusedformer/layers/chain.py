@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import compress
 from typing import Any
 
 import torch
@@ -85,9 +84,9 @@ class Chain:
     @cached_property
     def _trained(self) -> list[TrainedLayer | None]:
         found: list[TrainedLayer | None] = [None] * len(self.layers)
-        for index in compress(range(len(found)), self._suits_one_node):
+        for index, layer in enumerate(self.layers):
             with suppress(Unsupported):
-                found[index] = TrainedLayer(self.layers[index], self._leaves[index])
+                found[index] = TrainedLayer(layer)
         return found
 
     def weights(self) -> list[Tensor] | None:
@@ -120,30 +119,32 @@ class Chain:
         self, index: int, x: Tensor, context: Context, pools: Pool | None, is_plain: bool
     ) -> Tensor:
         layer, pooling = self.layers[index], context.pooling(pools) if pools else context
-        if not is_plain or not (torch.is_grad_enabled() or self._has_dropout[index]):
+        is_on_gpu = x.is_cuda or backends.forced == "cuda"
+        may_train = is_plain and (torch.is_grad_enabled() or self._has_dropout[index])
+        if not (may_train or (is_plain and is_on_gpu)):
             return execute(layer, x, pooling, STEPS)
         # transformers makes a cache in training too, unless it is told not to.
         cache, cached = context.cache, [] if context.cache is None else self._attentions[index]
-        if self._suits_one_node[index] and all(cache and cache.is_empty(x) for x in cached):
-            found = self._as_one_node(index, x, context, pooling)
-            if found is not None:
-                for body, key, value in zip(cached, found[1::2], found[2::2], strict=True):
-                    context.extend_cache(body, key, value)
-                return found[0]
-        return execute(layer, x, pooling, STEPS)
+        # The output, and with a cache each attention's keys and values.
+        found = None
+        if all(cache and cache.is_empty(x) for x in cached):
+            found = self._in_one_call(index, x, context, pooling) if is_on_gpu else None
+            if found is None and may_train and self._suits_one_node[index]:
+                leaves = self._leaves[index]
+                found = run_as_one_node(layer, leaves, x, pooling, self._has_dropout[index])
+        if found is None:
+            return execute(layer, x, pooling, STEPS)
+        for body, key, value in zip(cached, found[1::2], found[2::2], strict=True):
+            context.extend_cache(body, key, value)
+        return found[0]
 
-    def _as_one_node(
+    def _in_one_call(
         self, index: int, x: Tensor, context: Context, pooling: Context
     ) -> Sequence[Tensor] | None:
-        """The output, and with a cache each attention's keys and values."""
-        # Only the tape pools. It takes the host longer than all of a small batch takes a GPU.
-        is_worth_it = not pooling.pools or x.numel() <= backends.SMALL
-        if is_worth_it and (x.is_cuda or backends.forced == "cuda"):
-            trained = self._trained[index]
-            if trained is not None and (found := trained.run(x, context)) is not None:
-                return (pooling.pooled(found[0]), *found[1:]) if pooling.pools else found
-        layer, leaves = self.layers[index], self._leaves[index]
-        return run_as_one_node(layer, leaves, x, pooling, self._has_dropout[index])
+        # Only the ops pool. They take the host longer than all of a small batch takes a GPU.
+        trained = None if pooling.pools and x.numel() > backends.SMALL else self._trained[index]
+        found = None if trained is None else trained.run(x, context)
+        return (pooling.pooled(found[0]), *found[1:]) if found and pooling.pools else found
 
     def _is_plain(self, x: Tensor, context: Context) -> bool:
         packing = context.packing

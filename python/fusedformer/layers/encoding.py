@@ -1,6 +1,6 @@
 """Layers in the form that C++ reads. csrc/bindings/encoding.cpp decodes it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import getitem
 from typing import Any
 
@@ -122,6 +122,11 @@ def separate_projections(attention: Attention) -> list[Dense]:
     """The projections of its queries, keys and values."""
     *single, stacked = parts = list[Any](attention.projections)
     return [*single, *stacked.split(4 - len(parts))]
+
+
+def norm_ops(leaves: Iterable[Any]) -> set[str]:
+    norms = (x for x in leaves if isinstance(x, Norm))
+    return {"add_layer_norm" if x.kind is NormKind.LAYER else "add_rms_norm" for x in norms}
 
 
 def outputs_of(dense: Dense) -> int:

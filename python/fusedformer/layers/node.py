@@ -16,6 +16,7 @@ from torch import Tensor
 from fusedformer import backends
 from fusedformer.layers.context import Angles, Context, separate
 from fusedformer.layers.description import (
+    Adapted,
     Attention,
     Dense,
     FeedForward,
@@ -33,7 +34,9 @@ from fusedformer.ops.linear import Product, check_layer, product_gradients
 from fusedformer.ops.op import OPS, Op, is_ordinary
 from fusedformer.ops.rotary import check_rotary, needs_more_than_kernels
 from fusedformer.ops.tracing import PLAIN_TENSORS, active
+from fusedformer.reference import dropout as reference_dropout
 from fusedformer.reference.gradients import Gradients, differentiate
+from fusedformer.reference.low_rank import activated
 
 Leaves = Sequence[Dense | Norm | Scale]
 
@@ -382,6 +385,23 @@ class _Replay(_Tape):
         if op.dropout_at is not None and args[op.dropout_at]:
             args = *args[: op.arity - 1], next(self._seeds), *args[op.arity :]
         return None, args, op.run_reference(args)
+
+    def project(self, x: Tensor, leaf: Any, activation: Any = None) -> Tensor:
+        if not isinstance(leaf, Adapted):
+            return super().project(x, leaf)
+        down, up = (self._weights[id(y)][0].to(x.dtype) for y in (leaf.down, leaf.up))
+        tensors = x, *self._weights[id(leaf.base)], down, up, None, None
+        return self._apply("low_rank_linear", tensors, 0, leaf.scaling, leaf.dropout)[0]
+
+    def project_all(self, x: Tensor, leaves: Sequence[Any]) -> Sequence[Tensor]:
+        return [self.project(x, leaf) for leaf in leaves]
+
+    def feed_forward(self, x: Tensor, body: Any) -> Tensor:
+        pre, gate = self.expand(x, body)
+        hidden = activated(pre, gate, ACTIVATION_CODES[body.activation])
+        if body.dropout:
+            hidden = reference_dropout.dropout(hidden, next(self._seeds), body.dropout)
+        return self.project(hidden, body.contract)
 
 
 def _execute(call: Call, tensors: Sequence[Any], tape: _Tape) -> tuple[Tensor, ...]:

@@ -14,16 +14,8 @@ import torch
 from torch import Tensor
 
 from fusedformer.layers.context import CachedAttention, Context, Mask, Pool, Reservation
-from fusedformer.layers.description import (
-    Attention,
-    Dense,
-    Head,
-    Layer,
-    Norm,
-    NormKind,
-    leaves_of,
-)
-from fusedformer.layers.encoding import ABSENT, Encoding, outputs_of, separate_projections
+from fusedformer.layers.description import Attention, Dense, Head, Layer, leaves_of
+from fusedformer.layers.encoding import ABSENT, Encoding, norm_ops, outputs_of, separate_projections
 from fusedformer.ops.direct import direct_kernels
 from fusedformer.ops.int8_linear import without_backward
 
@@ -42,10 +34,7 @@ class Program(Encoding):
         self._first_projection: Dense = first.projections[0]
         bodies: list[Any] = [sublayer.body for layer in layers for sublayer in layer.sublayers]
         self._widest_head = max(getattr(body, "head_size", 0) for body in bodies)
-        norms = (x for x in leaves_of(tuple(layers)) if isinstance(x, Norm))
-        self._ops = {"attention"} | {
-            "add_layer_norm" if x.kind is NormKind.LAYER else "add_rms_norm" for x in norms
-        }
+        self._ops = {"attention"} | norm_ops(leaves_of(tuple(layers)))
         self._attentions = [body for body in bodies if isinstance(body, Attention)]
         self._reads_memory = any(x.reads_memory for x in self._attentions)
 

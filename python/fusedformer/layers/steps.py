@@ -143,12 +143,12 @@ class Steps:
                     x, w1, b1, w2, b2, parts.activation, up=w_up, dropout_p=parts.dropout
                 )
         if isinstance(contract, Adapted) and not (isinstance(activation, Opaque) or dropout):
-            hidden, gate = self._expand(x, body)
+            hidden, gate = self.expand(x, body)
             if not body.casts_hidden or hidden.dtype is not torch.float16:
                 return _adapt(hidden, contract, activation, gate)
             hidden = _gated(hidden, activation, gate)
         elif body.is_stacked:
-            hidden, gate = self._expand(x, body)
+            hidden, gate = self.expand(x, body)
             hidden = _gated(hidden, activation, gate)
         elif has_only_kernels and up is not None and parts.expand.is_int8:
             rows, bias = parts.expand.read_int8()
@@ -162,7 +162,7 @@ class Steps:
             hidden = hidden.to(weight.dtype)
         return self.project(hidden, contract)
 
-    def _expand(self, x: Tensor, body: FeedForward) -> Sequence[Any]:
+    def expand(self, x: Tensor, body: FeedForward) -> Sequence[Any]:
         """The activation's input, and the gate if there is one."""
         hidden = self.project(x, body.expand)
         if body.is_stacked:

@@ -2,7 +2,8 @@
 
 An H100 is through with an ordinary batch long before Python has queued its kernels. This serves
 the common layers there. Any other takes the tape of `node`, which also is this one's way to
-second-order gradients. csrc/cuda/training.cu has the steps.
+second-order gradients. Its forward also serves inference under autocast or with adapters, which
+`program` does not. csrc/cuda/training.cu has the steps.
 """
 
 from collections.abc import Sequence
@@ -15,15 +16,28 @@ from torch import Tensor
 
 from fusedformer import backends
 from fusedformer.layers.context import Context
-from fusedformer.layers.description import Attention, Dense, Layer, Norm, NormKind
+from fusedformer.layers.description import (
+    Adapted,
+    Attention,
+    Dense,
+    FeedForward,
+    Layer,
+    Leaf,
+    Norm,
+    NormKind,
+    Opaque,
+    Sublayer,
+    leaves_of,
+)
 from fusedformer.layers.encoding import (
     ABSENT,
     Encoding,
     Unsupported,
+    norm_ops,
     outputs_of,
     separate_projections,
 )
-from fusedformer.layers.node import Call, Leaves, needs_replay, replay
+from fusedformer.layers.node import Call, needs_replay, replay
 from fusedformer.ops.direct import native_kernels
 from fusedformer.ops.tracing import PLAIN_TENSORS
 from fusedformer.reference.gradients import differentiate
@@ -35,28 +49,46 @@ _MOST_DENSE_ATTENTION = 1 << 33
 
 
 class TrainedLayer(Encoding):
-    def __init__(self, layer: Layer, leaves: Leaves) -> None:
-        """`leaves` are all of the layer's, and none has to be called."""
-        if not _is_common(layer, leaves):
+    def __init__(self, layer: Layer) -> None:
+        self.layer, self.leaves = layer, [y for x in leaves_of(layer) for y in _weighted_parts(x)]
+        if not _is_common(layer, self.leaves):
             raise Unsupported
-        super().__init__([layer])
-        self.layer, self.leaves = layer, leaves
-        self.dropouts = [p for x in layer.sublayers for p in (x.body.dropout, x.dropout)]  # type: ignore[union-attr]
-        self._seeds = sum(map(bool, self.dropouts))
-        kinds = {x.kind is NormKind.LAYER for x in leaves if isinstance(x, Norm)}
-        self._ops = ["feed_forward", *("add_layer_norm" if x else "add_rms_norm" for x in kinds)]
+        super().__init__([Layer(tuple(map(_without_adapters, layer.sublayers)))])
+        rows = list(map(self._extras, layer.sublayers))
+        dropouts = [p for x in layer.sublayers for p in (x.body.dropout, x.dropout)]  # type: ignore[union-attr]
+        dropouts += [x.dropout for x in leaves_of(layer) if isinstance(x, Adapted)]
+        self._seeds = sum(map(bool, dropouts))
+        self.extras = torch.tensor(rows, dtype=torch.float64, device="cpu")
+        self._ops = ["feed_forward", *norm_ops(self.leaves)]
+        self._has_last_norm = any(x.norm_after for x in layer.sublayers)
+        self._suited: set[tuple[Any, ...]] = set()
+
+    def _extras(self, sublayer: Sublayer) -> list[Any]:
+        """Its adapters and dropouts, as csrc/bindings/training.cpp reads them."""
+        body: Any = sublayer.body
+        if isinstance(body, Attention):
+            inputs, output = body.projections, body.output
+        else:
+            inputs, output = (body.expand, body.up), body.contract
+        row: list[Any] = []
+        for x in (*inputs, *[None] * (3 - len(inputs)), output):
+            row += (
+                (self.places_of(x.down)[0], self.places_of(x.up)[0], x.scaling, x.dropout)
+                if isinstance(x, Adapted)
+                else (ABSENT, ABSENT, 0, 0)
+            )
+        return [*row, body.dropout, sublayer.dropout]
 
     def run(self, x: Tensor, context: Context) -> Sequence[Tensor] | None:
         """As `run_as_one_node`."""
+        if context.is_sequence_first:
+            found = self.run(x.transpose(0, 1), context._replace(is_sequence_first=False))
+            return found and (found[0].transpose(0, 1).contiguous(),)
         weights, mask = self.weights(), context.mask
         given = [y for y in (mask.bias, *(mask.angles or ())) if y is not None]
-        records = torch.is_grad_enabled()
         # With dropout, a checkpoint's first pass must go the same way as its second. In the first
         # nothing needs gradients, not even a bias that trains.
-        if self._seeds:
-            if mask.bias is not None and mask.bias.is_floating_point():
-                return None
-        elif not (records and (x.requires_grad or any(map(_requires_grad, weights)))):
+        if self._seeds and mask.bias is not None and mask.bias.is_floating_point():
             return None
         if any(map(_requires_grad, given)) or not _PLAIN.issuperset(
             map(type, (x, *given, *weights))
@@ -65,12 +97,17 @@ class TrainedLayer(Encoding):
         device = x.device
         autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         lower = autocast[0] if autocast[1] else x.dtype
-        if (autocast[1] and x.dtype is not torch.float32) or not self._suits(x, lower, context):
+        # Autocast would widen a half-precision stream at a norm that comes last.
+        widens = autocast[1] and self._has_last_norm and x.dtype is not torch.float32
+        # A young float32 adapter's values would underflow in float16.
+        is_float16 = lower is torch.float16 and not autocast[1]
+        narrows = is_float16 and any(y.dtype is not lower for y in weights)
+        if widens or narrows or not self._suits(x, lower, context):
             return None
         seeds = torch.randint(2**63 - 1, (self._seeds,), device=device) if self._seeds else None
         cu_seq, _, longest, _ = context.offsets()
         options = (
-            *(self.codes, self.numbers, self.dropouts, cu_seq, longest),
+            *(self.codes, self.numbers, self.extras, cu_seq, longest),
             *(mask.is_causal, *mask.window, lower is torch.bfloat16),
         )
         inputs = mask.bias, *(mask.angles or (None, None)), seeds
@@ -82,21 +119,26 @@ class TrainedLayer(Encoding):
 
     def _suits(self, x: Tensor, lower: torch.dtype, context: Context) -> bool:
         packs, mask, device = context.packs_attention, context.mask, x.device
-        if context.is_sequence_first or lower is torch.float32:
+        if lower is torch.float32:
             return False
         if not packs and max(mask.window) < 0 and x.numel() * x.shape[1] > _MOST_DENSE_ATTENTION:
             return False
-        ops = *self._ops, "varlen_attention" if packs else "attention"
+        call = device, lower, packs, mask.angles is None, backends.forced, backends.uses_hopper
+        if call in self._suited:
+            return True
+        ops = [*self._ops, "varlen_attention" if packs else "attention"]
+        ops += [] if mask.angles is None else ["rotary"]
         kernels = native_kernels("linear", device, lower)
-        return (
+        if (
             kernels not in (None, backends.cpu)
             and kernels.has_hopper_products(device)
             and all(native_kernels(op, device, lower, True) for op in ops)
-            and (mask.angles is None or bool(native_kernels("rotary", device, lower, True)))
-        )
+        ):
+            self._suited.add(call)
+        return call in self._suited
 
     def key_width(self) -> int:
-        attention: Any = self.layer.sublayers[0].body
+        attention: Any = _without_adapters(self.layer.sublayers[0]).body
         return outputs_of(separate_projections(attention)[1])
 
     def leaves_in(self, weights: Sequence[Tensor]) -> list[Any]:
@@ -108,17 +150,42 @@ class TrainedLayer(Encoding):
         return found
 
 
-def _is_common(layer: Layer, leaves: Leaves) -> bool:
-    body = layer.sublayers[0].body
+def _weighted_parts(leaf: Leaf) -> Sequence[Any]:
+    return (leaf.base, leaf.down, leaf.up) if isinstance(leaf, Adapted) else (leaf,)
+
+
+def _is_common(layer: Layer, leaves: Sequence[Any]) -> bool:
+    if len(layer.sublayers) != 2 or any(isinstance(x, Opaque) for x in leaves):
+        return False
+    attention, feed_forward = (x.body for x in layer.sublayers)
     # A module that serves twice would need its gradients added up.
     parts = {(id(x.module), x.names, getattr(x, "share", None)) for x in leaves}
     return (
-        len(layer.sublayers) == 2
-        and isinstance(body, Attention)
-        and not (body.reads_memory or body.query_norm or body.key_norm)
+        isinstance(attention, Attention)
+        and not (attention.reads_memory or attention.disentangled)
+        and attention.head_size <= backends.WIDEST_HEAD["cuda"]
+        and isinstance(feed_forward, FeedForward)
+        and feed_forward.chunk_size <= 0
         and not any(x.branch_norm or x.scale for x in layer.sublayers)
+        and not any(isinstance(x, Norm) and x.kind is NormKind.OFFSET_RMS for x in leaves)
+        and not any(isinstance(x, Dense) and x.is_int8 for x in leaves)
         and len(parts) == len(leaves)
     )
+
+
+def _without_adapters(sublayer: Sublayer) -> Sublayer:
+    def base(leaf: Any) -> Any:
+        return leaf.base if isinstance(leaf, Adapted) else leaf
+
+    body: Any = sublayer.body
+    if isinstance(body, Attention):
+        projections = tuple(map(base, body.projections))
+        body = body._replace(projections=projections, output=base(body.output))
+    else:
+        expand = base(body.expand)
+        expand, up = expand.split(2) if body.is_stacked else (expand, base(body.up))
+        body = body._replace(expand=expand, up=up, contract=base(body.contract))
+    return sublayer._replace(body=body)
 
 
 class _TrainedLayerNode(torch.autograd.Function):

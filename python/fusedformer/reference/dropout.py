@@ -1,6 +1,7 @@
 """Counter-based dropout: whether (row, column) is kept is a hash of the seed and those two numbers.
 
-The arithmetic is on 32-bit words. Every multiplier is below 2^31, so int64 never overflows.
+Each row and each column has an odd hash, and their product's top bits are the element's random
+number. That is multiply-shift hashing, which leaves one multiplication for each element of a tile.
 """
 
 import math
@@ -11,20 +12,20 @@ from torch import Tensor
 _WORD = 0xFFFFFFFF
 
 
-def _mix(x: Tensor) -> Tensor:
+def _odd_hash(x: Tensor) -> Tensor:
     # The shifts and multipliers are a low-bias pair found by Chris Wellons's hash prospector.
+    x = x & _WORD
     x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _WORD
     x = ((x ^ (x >> 15)) * 0x735A2D97) & _WORD
-    return x ^ (x >> 15)
+    return x ^ (x >> 15) | 1
 
 
 def kept(seed: Tensor, rows: Tensor, cols: int, p: float) -> Tensor:
     """A bool mask of shape (*rows.shape, cols), for the rows with these numbers."""
-    rows = rows.unsqueeze(-1)
-    first_key = _mix((_mix((rows ^ seed) & _WORD) + (rows >> 32)) & _WORD)
-    second_key = _mix(first_key ^ ((seed >> 32) & _WORD))
-    columns = torch.arange(cols, device=rows.device) & _WORD
-    random = _mix(((columns ^ first_key) * 0x7FEB352D + second_key) & _WORD)
+    of_rows = _odd_hash(((rows ^ seed) & _WORD) + (rows >> 32) * 0x7FEB352D)
+    of_cols = _odd_hash(torch.arange(cols, device=rows.device) ^ ~(seed >> 32))
+    # With one factor signed, int64 does not overflow.
+    random = (of_rows - (of_rows >> 31 << 32)).unsqueeze(-1) * of_cols & _WORD
     return (random >> 8) >= int(p * (1 << 24))
 
 

@@ -24,17 +24,16 @@ def dropout_for(seed: Tensor | None, p: float) -> Dropout | None:
 
 
 @triton.jit
-def _mix(x: Tile) -> Tile:
+def _odd_hash(x: Tile) -> Tile:
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
-    return x ^ (x >> 15)
+    return x ^ (x >> 15) | 1
 
 
 @triton.jit
 def keep_factor(dropout: Bundle, rows: Tile, cols: Tile) -> Tile:
     """0 or 1 / (1 - p), for int64 row numbers and columns that broadcast against each other."""
     seed = tl.load(dropout.seed)
-    first_key = _mix(_mix((rows ^ seed).to(tl.uint32)) + (rows >> 32).to(tl.uint32))
-    second_key = _mix(first_key ^ (seed >> 32).to(tl.uint32))
-    random = _mix((cols.to(tl.uint32) ^ first_key) * 0x7FEB352D + second_key)
+    of_rows = _odd_hash((rows ^ seed).to(tl.uint32) + (rows >> 32).to(tl.uint32) * 0x7FEB352D)
+    random = of_rows * _odd_hash(cols.to(tl.uint32) ^ (~(seed >> 32)).to(tl.uint32))
     return tl.where((random >> 8) < tl.cast(dropout.threshold, tl.uint32), 0.0, dropout.scale)
