@@ -98,29 +98,6 @@ def test_a_failed_check_takes_a_backend_out_of_an_earlier_ranking(save):
 
 
 @pytest.mark.parametrize(
-    ("checks", "tests", "time", "expected"),
-    [
-        ("passed", "passed", 1, True),
-        ("failed", "passed", 1, False),
-        ("passed", "crashed", 1, False),
-        ("passed", "passed", 3, False),
-        ("passed", "passed", "failed", False),
-        ("passed", "skipped", 1, None),
-        ("not reached", "passed", 1, None),
-        ("passed", "passed", "not reached", None),
-    ],
-)
-def test_flags(save, checks, tests, time, expected):
-    flag = "cuda_graphs"
-    stages = {
-        "check": {"it": {"status": checks, "op": "graphs"}},
-        "cuda-tests": {f"{paths.FLAG_TESTS[flag]}::test": {"status": tests}},
-        "inference": timed({"fused": 2, "fused, graphs": time}),
-    }
-    assert decisions.flags(Evidence([save(stages)]))[flag].value is expected
-
-
-@pytest.mark.parametrize(
     ("compiled", "expected"),
     [(2.5, "2.50× | Yes"), (1.5, "1.50× | No"), ("not reached", " | Not measured")],
 )

@@ -56,7 +56,7 @@ def adopt(
     files: Annotated[list[Path], typer.Argument(exists=True, dir_okay=False)],
     root: Annotated[Path, typer.Option(help="Write under this folder instead.")] = ROOT,
 ) -> None:
-    """Rewrite the backend table, the tiles, the opt-in flags and the docs from results."""
+    """Rewrite the backend table, the tiles and the docs from results."""
     # `run` does without matplotlib.
     from benchmarks.gpu.adoption.adopt import adopt_results
     from benchmarks.gpu.adoption.evidence import UnusableResults

@@ -9,8 +9,6 @@ INTERPRETER = "tests/support/interpreter.py"
 OWN_TESTS = "tests/test_gpu_script*.py"
 REHEARSED_TESTS = "tests/ops/test_linear_few_rows.py"
 KERNEL_VARIANT_TESTS = "tests/cuda_backend/test_kernel_variants.py"
-# The tests that speak for each opt-in flag.
-FLAG_TESTS = {"cuda_graphs": "tests/models/test_graphs.py"}
 
 DEFAULTS = "python/fusedformer/backends/gpu_defaults.json"
 TILES = "python/fusedformer/triton/tiles.json"

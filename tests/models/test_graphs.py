@@ -311,10 +311,10 @@ def test_inside_a_callers_own_capture_on_a_gpu():
     torch.testing.assert_close(logits, stock(**later).logits, rtol=1e-4, atol=1e-4)
 
 
-def test_graphs_are_off_until_they_have_passed_on_a_card(where):
+def test_graphs_are_off_by_default(where):
     fused, stock = (model.to(where) for model in pair(CLASSIFIER))
     assert_agree(fused, stock, batch([6, 3], where))
-    assert bool(recorded(fused)) == ff.backends.PASSED_ON_A_GPU["cuda_graphs"]
+    assert recorded(fused) == 0
 
 
 def test_the_command_lines_check_of_graphs(where, monkeypatch):

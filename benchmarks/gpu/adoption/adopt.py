@@ -18,12 +18,9 @@ def adopt_results(files: Sequence[Path], root: Path) -> None:
         raise UnusableResults("a rehearsal's times mean nothing; --root writes them elsewhere")
 
     defaults = json.loads(_read(root, DEFAULTS))
-    capability, flags = evidence.card["capability"], decisions.flags(evidence)
+    capability = evidence.card["capability"]
     if table := decisions.backend_table(evidence, defaults["measured"].get(capability, {})):
         defaults["measured"][capability] = table
-    for flag, decision in flags.items():
-        if decision.value is not None:
-            defaults["passed_on_a_gpu"][flag] = decision.value
     _write(root, DEFAULTS, _with_lists_on_one_line(defaults))
 
     tiles = json.loads(_read(root, TILES))
@@ -35,7 +32,7 @@ def adopt_results(files: Sequence[Path], root: Path) -> None:
     sections = {
         "machine": tables.machine(evidence),
         "targets": tables.targets(evidence),
-        "defaults": tables.defaults(table, flags),
+        "defaults": tables.defaults(table),
     }
     print(*sections.values(), sep="\n\n")
     _rewrite_page(root, sections | _timings(evidence, (root / PAGE).parent))

@@ -4,11 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from statistics import geometric_mean
-from typing import NamedTuple
 
 from benchmarks.gpu.adoption.evidence import Evidence, Row, op_times, table_entry, times
-from benchmarks.gpu.contenders import BACKENDS, FUSED, GRAPHS, HUGGING_FACE
-from benchmarks.gpu.paths import FLAG_TESTS
+from benchmarks.gpu.contenders import BACKENDS, FUSED, HUGGING_FACE
 from benchmarks.gpu.results import CUT_SHORT, FAILURES, NOT_REACHED, PASSED, Record
 
 Table = dict[str, dict[str, list[str]]]  # op -> kind -> backends, best first
@@ -28,11 +26,6 @@ _ONE_CALL_LAYER = {
         "add_rms_norm",
     )
 }
-
-
-class Decision(NamedTuple):
-    value: bool | None  # None leaves the flag as it is
-    reason: str
 
 
 def backend_table(evidence: Evidence, earlier: Table) -> Table:
@@ -92,55 +85,6 @@ def _ranking(evidence: Evidence, op: str, rows: list[Row]) -> list[str] | None:
         return max(ratios) > NOISE, geometric_mean(ratios)
 
     return sorted([FALLBACK, *candidates], key=place)
-
-
-def flags(evidence: Evidence) -> dict[str, Decision]:
-    graph_ratios = list(_model_ratios(evidence, "inference", GRAPHS, FUSED))
-    return {
-        "cuda_graphs": _decide(
-            evidence, "cuda_graphs", evidence.checks(op="graphs"), [GRAPHS], graph_ratios
-        ),
-    }
-
-
-def _decide(
-    evidence: Evidence,
-    flag: str,
-    checks: Iterable[Record],
-    contenders: list[str],
-    ratios: list[float],
-) -> Decision:
-    """`ratios` are times with the flag over times without."""
-    tests = evidence.cases("cuda-tests").items()
-    proofs = {
-        "checks": list(checks),
-        "tests": [case for name, case in tests if name.startswith(FLAG_TESTS[flag])],
-        "benchmarks": [
-            row[contender]
-            for stage in ("inference", "training", "ops")
-            for row in evidence.rows(stage).values()
-            for contender in contenders
-            if contender in row
-        ],
-    }
-    for name, cases in proofs.items():
-        if _any_failed(cases):
-            return Decision(False, f"one of its {name} failed")
-    if ratios and max(ratios) > NOISE:
-        return Decision(False, f"it took up to {max(ratios):.2f}× as long")
-    for name, cases in proofs.items():
-        if _any_unfinished(cases) or not any(case["status"] == PASSED for case in cases):
-            return Decision(None, f"its {name} did not all run")
-    if not ratios:
-        return Decision(None, "nothing was timed without it")
-    return Decision(True, "its checks and tests passed, and it was never slower")
-
-
-def _model_ratios(evidence: Evidence, stage: str, flagged: str, plain: str) -> Iterator[float]:
-    for row in evidence.rows(stage).values():
-        found = times(row, "wall_ms")
-        if flagged in found and plain in found:
-            yield found[flagged] / found[plain]
 
 
 def better_tiles(evidence: Evidence) -> Iterator[tuple[str, str, list[int] | None]]:

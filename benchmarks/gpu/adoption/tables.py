@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from benchmarks.gpu import contenders
-from benchmarks.gpu.adoption.decisions import Decision, Table
+from benchmarks.gpu.adoption.decisions import Table
 from benchmarks.gpu.adoption.evidence import Evidence, Row, op_times, times
 from benchmarks.gpu.contenders import COMPILED, FUSED, GRAPHS, HUGGING_FACE
 from benchmarks.gpu.results import PASSED, describe_tally
@@ -99,13 +99,9 @@ def ops(evidence: Evidence) -> str:
     return _table(["ms", *ours, "Best peer", "Share of the ceiling"], cells)
 
 
-def defaults(table: Table, flags: dict[str, Decision]) -> str:
+def defaults(table: Table) -> str:
     rankings = [(op, kind, ", ".join(table[op][kind])) for op in table for kind in table[op]]
-    words = {True: "On", False: "Off", None: "Unchanged"}
-    decisions = [
-        f"- `{flag}`: {words[value]}, because {why}." for flag, (value, why) in flags.items()
-    ]
-    return "\n".join([_table(["Op", "Kind", "Backends, best first"], rankings), "", *decisions])
+    return _table(["Op", "Kind", "Backends, best first"], rankings)
 
 
 def _ceilings(evidence: Evidence) -> tuple[float, float] | None:

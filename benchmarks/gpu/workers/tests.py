@@ -9,7 +9,6 @@ from functools import partial
 
 import pytest
 
-from benchmarks.gpu.paths import FLAG_TESTS
 from benchmarks.gpu.worker import Case, Failure, Skip, Worker
 
 
@@ -48,11 +47,9 @@ class TestsAsCases:
                 raise Skip(reason[2] if isinstance(reason, tuple) else "expected to fail")
 
 
-def _urgency(item: pytest.Item) -> tuple[bool, bool, int]:
-    """A flag needs all of its tests. The rest are shuffled, so a part of them is a fair sample."""
-    name = item.nodeid
-    speaks_for_a_flag = name.startswith(tuple(FLAG_TESTS.values()))
-    return not speaks_for_a_flag, "torch-gpu" in name, zlib.crc32(name.encode())
+def _urgency(item: pytest.Item) -> tuple[bool, int]:
+    """Our own kernels first, and shuffled, so that a part of them is a fair sample."""
+    return "torch-gpu" in item.nodeid, zlib.crc32(item.nodeid.encode())
 
 
 if __name__ == "__main__":

@@ -47,8 +47,6 @@ MEASURED: dict[str, Table] = _defaults["measured"]
 SMALL = 1 << 22
 # With more rows cuBLAS wins: at 1,024, our small tile would pull 302 MB of bert-base through L2.
 SMALL_ROWS = 256
-# What no host can run is off by default until it has passed on a card.
-PASSED_ON_A_GPU: dict[str, bool] = _defaults["passed_on_a_gpu"]
 # The widest attention head that a backend's kernels take, where there is a limit.
 WIDEST_HEAD = {"cuda": 128, "cublas": 128, "triton": 256}
 # Triton uses no tensor cores on older cards.

@@ -12,6 +12,7 @@ from fusedformer.layers.packing import Flags, can_pack
 from fusedformer.models.families import schema
 from fusedformer.models.families.paths import find
 from fusedformer.models.fused_module import Call
+from fusedformer.models.graphs.buckets import MOST_TOKENS
 from fusedformer.models.graphs.cache import Graphs
 from fusedformer.models.graphs.replay import can_replay, in_whole_model, replay
 from fusedformer.models.layer import Plan, run_layers
@@ -43,7 +44,9 @@ class FusedEncoder(FusedStack):
 
     def _prefers_packing(self, x: Tensor) -> bool:
         has_table = self._description.relative_bias is not None
-        return can_pack(x) and (has_table or (self.cuda_graphs and can_replay(x)))
+        return can_pack(x) and (
+            has_table or (self.cuda_graphs and can_replay(x) and x.shape[:2].numel() <= MOST_TOKENS)
+        )
 
     def _run(self, call: Call, stack: BoundStack, plan: Plan) -> Any:
         x = call["hidden_states"]

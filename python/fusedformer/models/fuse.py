@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.torch_version import TorchVersion
 
-from fusedformer import backends
 from fusedformer.layers.drop_in import DropIn
 from fusedformer.layers.inference_only import first_int8_weight
 from fusedformer.layers.inspection import output_collector
@@ -58,7 +57,7 @@ def fuse[Model](
     *,
     skip_padding: bool | None = None,
     skip_logits: bool = False,
-    cuda_graphs: bool | None = None,
+    cuda_graphs: bool = False,
 ) -> Model:
     """Runs a module, or a transformers pipeline, on the fused kernels. Changes it in place and
     returns it.
@@ -74,8 +73,6 @@ def fuse[Model](
     for name, value in options.items():
         if value is not None and not isinstance(value, bool):
             raise invalid("fuse", name, "be True, False or None", value)
-    if cuda_graphs is None:
-        cuda_graphs = backends.PASSED_ON_A_GPU["cuda_graphs"]
     modules = list(module_of(model).modules())
     if (too_old := _outdated_transformers()) and any(map(_known_bases, modules)):
         warnings.warn(f"fuse leaves Hugging Face layers as they are: {too_old}.", stacklevel=2)
@@ -87,7 +84,7 @@ def fuse[Model](
         if isinstance(module, (FusedStack, TransformerEncoder)):
             module.skip_padding = skip_padding
         if isinstance(module, FusedEncoder):
-            module.cuda_graphs = cuda_graphs
+            module.cuda_graphs = bool(cuda_graphs)
     covered = parts_of_fused_layers(modules)
     for module in modules:
         if (
