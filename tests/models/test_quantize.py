@@ -103,14 +103,15 @@ def test_a_vocabulary_that_float16_cannot_hold_stays_as_it_is(scale):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_a_generator_can_be_cast_copied_and_compiled(dtype):
-    model, _ = quantized_pair("LlamaForCausalLM")
+def test_a_generator_can_be_cast_copied_and_compiled(dtype, monkeypatch):
+    monkeypatch.setattr("fusedformer.models.embedding._LEAST_WEIGHTS", 0)
+    model, _ = quantized_pair("LlamaForCausalLM", tie_word_embeddings=dtype is torch.bfloat16)
     options = {"max_new_tokens": 3, "suppress_tokens": list(range(49))}
     options |= {"output_logits": True, "return_dict_in_generate": True}
     ids = inputs_for(model)["input_ids"][:1]
     expected = torch.stack(model.generate(ids, **options).logits)
     with torch.no_grad():
-        compiled = torch.compile(model, backend="eager")(ids).logits
+        compiled = torch.compile(model, backend="eager", fullgraph=True)(ids).logits
     assert_same_but_for_a_step(compiled[:, -1], expected[0])
     other = pickle.loads(pickle.dumps(copy.deepcopy(model))).to(dtype)
     assert other.lm_head.weight.dtype is dtype
@@ -215,7 +216,7 @@ def test_norm_weights_of_zero():
 @torch.no_grad()
 def test_compiled():
     model, _ = quantized_pair("BertModel")
-    found = torch.compile(model, backend="aot_eager")(**inputs_for(model))[0]
+    found = torch.compile(model, backend="aot_eager", fullgraph=True)(**inputs_for(model))[0]
     assert_same_but_for_a_step(found, first_output(model))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.backends import tiled_loss, torch_products
-from fusedformer.backends.private_ops import private_op
+from fusedformer.backends.private_ops import private_op, traceable_op
 
 try:
     import fusedformer._C
@@ -56,10 +56,10 @@ add_norm_direct = _kernel("add_norm_direct")
 _linear_direct = _kernel("linear_direct")
 attention_direct = _kernel("attention_direct")
 layers = _kernel("layers")
-int8_linear = _kernel("int8_linear")
+int8_linear = traceable_op("int8_linear_cpu")
 int8_quantize = _kernel("int8_quantize")
 _attention_backward = _kernel("attention_backward")
-_linear = _kernel("linear")
+_linear = traceable_op("linear_cpu")
 mixed_linear = _linear  # whose weight has another dtype than x
 _qkv = _kernel("qkv")
 _matmul = _kernel("matmul")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 _library = torch.library.Library("fusedformer", "FRAGMENT")
 # As in csrc/common/errors.h.
@@ -28,3 +29,10 @@ def private_op(name: str, out_of_memory: type[Exception] = MemoryError) -> Calla
             raise
 
     return run
+
+
+def traceable_op(name: str) -> Callable[..., None]:
+    """For one that only fills its arguments, and that no registered op wraps."""
+    quick, op = private_op(name), getattr(torch.ops.fusedformer, name).default
+    torch.library.register_fake(op, lambda *args: None, lib=_library)
+    return lambda *args: (op if is_dynamo_compiling() else quick)(*args)

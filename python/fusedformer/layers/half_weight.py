@@ -52,6 +52,9 @@ class HalfWeight(PackedWeight):
     def dequantize(self) -> Tensor:
         return self._half.to(self.dtype, memory_format=torch.contiguous_format, copy=True)
 
+    def look_up(self, ids: Tensor) -> Tensor:
+        return torch.embedding(self._half, ids).to(self.dtype)
+
     def project(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """`F.linear(x, self, bias)`"""
         if torch.is_grad_enabled():
@@ -88,7 +91,5 @@ ForkingPickler.register(HalfWeight, lambda x: x.__reduce_ex__(None))
 
 HalfWeight.own_ops = PackedWeight.own_ops | {
     aten.t.default: lambda weight: HalfWeight(weight.packed.t(), weight.dtype),
-    aten.embedding.default: lambda weight, ids, *_: torch.embedding(weight.packed, ids).to(
-        weight.dtype
-    ),
+    aten.embedding.default: lambda weight, ids, *_: weight.look_up(ids),
 }

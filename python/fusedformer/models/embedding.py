@@ -9,8 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from fusedformer.backends.cpu import extension
+from fusedformer.layers.half_weight import HalfWeight
 from fusedformer.models.fused_module import FusedAlone
 from fusedformer.ops import tracing
 from fusedformer.ops.op import is_ordinary
@@ -29,10 +31,15 @@ class FusedEmbedding(FusedAlone):
     padding_idx: int | None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if tracing.active() is None and torch.is_grad_enabled() and len(args) == 1 and not kwargs:
-            ids, weight = args[0], self._parameters.get("weight")
-            if type(ids) is Tensor and self._trains_densely(weight) and not self.replaced_code():
-                return _Lookup.apply(weight, ids, self.padding_idx)
+        if len(args) == 1 and not kwargs:
+            ids = args[0]
+            weight: Any = self._parameters.get("weight")
+            if tracing.active() is None:
+                trains = torch.is_grad_enabled() and self._trains_densely(weight)
+                if trains and type(ids) is Tensor and not self.replaced_code():
+                    return _Lookup.apply(weight, ids, self.padding_idx)
+            elif is_dynamo_compiling() and type(weight) is HalfWeight and not self.replaced_code():
+                return weight.look_up(ids)  # or Dynamo would break its graph at the subclass
         return self.original.forward(self, *args, **kwargs)
 
     def _trains_densely(self, weight: Any) -> bool:
