@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import eager
 import fusedformer as ff
-from conformance import randomize
+from conformance import kernel_calls, randomize
 from drop_ins import check, pair
 
 pytestmark = pytest.mark.usefixtures("no_reference")
@@ -14,8 +14,11 @@ pytestmark = pytest.mark.usefixtures("no_reference")
 
 @pytest.mark.parametrize("shape", [24, (5, 24)])
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"eps": 0.1}])
-def test_layer_norm(shape, options):
-    check(*pair("LayerNorm", shape, **options), torch.randn(3, 5, 24))
+@pytest.mark.parametrize(("samples", "is_ours"), [(3, False), (5000, True)])
+def test_layer_norm(shape, options, samples, is_ours):
+    with kernel_calls() as calls:
+        check(*pair("LayerNorm", shape, **options), torch.randn(samples, 5, 24))
+    assert bool(calls) == is_ours
 
 
 def test_layer_norm_without_weights_checks_the_shape():

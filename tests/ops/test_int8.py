@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fusedformer as ff
-from conformance import kernel_calls
+from conformance import LAYOUTS, arrange, kernel_calls
 from fusedformer.backends import cpu
 from fusedformer.ops.arguments import ACTIVATION_CODES
 from fusedformer.ops.int8_linear import Int8Rows, int8_linear
@@ -110,6 +110,17 @@ def test_a_value_that_is_not_finite_shows_in_its_row_alone(value, column):
     expected = product(x, weight).index_fill(0, torch.tensor(2), torch.nan)
     x[2, column] = value
     assert_same(product(x, weight), expected)
+
+
+def test_strided_rows_and_none():
+    weight, x = random_weight(20, 70), torch.randn(5, 70)
+    for layout in LAYOUTS:
+        assert_same(
+            product(arrange(x, layout), weight), product(arrange(x, layout).contiguous(), weight)
+        )
+    far_apart = torch.empty(2**31 + 70, dtype=torch.float16).as_strided((2, 70), (2**31, 1))
+    assert_same(product(far_apart.copy_(x[:2]), weight), product(x[:2].half(), weight))
+    assert product(x[:0], weight).shape == (0, 20)
 
 
 def test_rows_of_zeros_give_zeros():

@@ -6,6 +6,7 @@ import torch
 import eager
 import fusedformer as ff
 from conformance import FASTEST_CPU
+from fusedformer.ops.rotary import rotary
 
 pytestmark = pytest.mark.large
 FAST = [FASTEST_CPU, "triton-gpu", "cuda-gpu"]
@@ -22,8 +23,11 @@ ROWS, WIDTH = 2**21 + 3, 1024
         lambda ops, x: ops.attention(x[:1, :2].expand(8 * len(x), 2), x[:1, :2], x[:1, :128]).view(
             x.shape
         ),
+        lambda ops, x: (rotary if ops is ff else ops.rotary)(
+            x[None], *x[0, :128].view(2, 1, 1, 64)
+        )[0],
     ],
-    ids=["softmax", "add_layer_norm", "linear", "attention"],
+    ids=["softmax", "add_layer_norm", "linear", "attention", "rotary"],
 )
 @pytest.mark.parametrize("device", FAST, indirect=True)
 def test_outputs_past_32_bit_indices(device, function):
@@ -48,5 +52,8 @@ def test_inputs_whose_rows_lie_2_to_the_31_elements_apart(device):
         lambda x: ff.linear(x, x),
         lambda x: ff.attention(x, x, x),
         lambda x: ff.add_rms_norm(x, x),
+        lambda x: ff.attention(x, x, x, window_size=(0, 1)),
+        lambda x: rotary(x[None], x[None], x[None]),
+        lambda x: ff.linear_cross_entropy(x, x, torch.tensor([1, 0], device=device)),
     ):
         assert torch.equal(function(x), function(x.contiguous()))

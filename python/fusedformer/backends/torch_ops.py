@@ -93,6 +93,32 @@ def _aligned(x: Tensor) -> Tensor:
     return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
 
 
+def _for_gpu_kernels(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The same operands, in a form that SDPA's kernels neither refuse nor fail on."""
+    query, key, value = map(_aligned, (query, key, value))
+    # The kernel that takes masks and float32 wants one dtype, and a key for each head.
+    groups = query.shape[1] // max(key.shape[1], 1)
+    if groups > 1 and (mask is not None or query.dtype is torch.float32 or not _fits_a_grid(query)):
+        key, value = (x.repeat_interleave(groups, 1) for x in (key, value))
+    if mask is None:
+        return query, key, value, None
+    is_wider = mask.dtype not in (torch.bool, query.dtype)
+    if is_wider and not torch.is_autocast_enabled(query.device.type):
+        query, key, value = query.float(), key.float(), value.float()
+    if mask.shape[-1] != key.shape[2] or mask.stride(-1) != 1:
+        mask = mask.expand(-1, -1, -1, key.shape[2]).contiguous()
+    if not torch.compiler.is_compiling():
+        if mask.storage_offset() % 8:
+            mask = mask.clone()  # SDPA aligns a mask's strides, but not its start
+        # It keeps what its backward needs only if one of these three trains, and not for a mask.
+        trains_mask = torch.is_grad_enabled() and mask.requires_grad
+        if trains_mask and not any(x.requires_grad for x in (query, key, value)):
+            query = query.detach().requires_grad_()
+    return query, key, value, mask
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -109,34 +135,19 @@ def attention(
     mask = with_window(mask, (left, right), queries, keys, query)
     if is_causal and mask is not None:
         mask, is_causal = with_window(mask, (-1, 0), queries, keys, query, shift=0), False
-    dtype, groups = query.dtype, query.shape[1] // max(key.shape[1], 1)
+    dtype = query.dtype
     if mask is not None:
         mask = _without_repeats(mask[(None,) * (4 - mask.dim())])
     if not query.is_cpu:
-        query, key, value = map(_aligned, (query, key, value))
-        fits = _fits_a_grid(query)
-        # The kernel that takes masks and float32 wants one dtype, and a key for each head.
-        if groups > 1 and (mask is not None or dtype is torch.float32 or not fits):
-            key, value, groups = (*(x.repeat_interleave(groups, 1) for x in (key, value)), 1)
-        if not fits:
+        query, key, value, mask = _for_gpu_kernels(query, key, value, mask)
+        if not _fits_a_grid(query):
             weights = softmax(query.float() @ key.float().mT, mask, scale, is_causal, p)
             return (weights @ value.float()).to(dtype)
-        if mask is not None and (mask.shape[-1] != keys or mask.stride(-1) != 1):
-            mask = mask.expand(-1, -1, -1, keys).contiguous()
-        if mask is not None and not torch.compiler.is_compiling() and mask.storage_offset() % 8:
-            mask = mask.clone()  # SDPA aligns a mask's strides, but not its start
-        is_wider = mask is not None and mask.dtype not in (torch.bool, dtype)
-        if is_wider and not torch.is_autocast_enabled(query.device.type):
-            query, key, value = query.float(), key.float(), value.float()
-    records = not (query.is_cpu or torch.compiler.is_compiling()) and torch.is_grad_enabled()
-    # SDPA keeps what its backward needs only if one of these three trains, and not for a mask.
-    trains_mask = records and mask is not None and mask.requires_grad
-    if trains_mask and not any(x.requires_grad for x in (query, key, value)):
-        query = query.detach().requires_grad_()
+    is_grouped = bool(query.shape[1] != key.shape[1])
     out = F.scaled_dot_product_attention(
-        query, key, value, mask, p, is_causal, scale=scale, enable_gqa=bool(groups != 1)
+        query, key, value, mask, p, is_causal, scale=scale, enable_gqa=is_grouped
     )
-    if records and out.requires_grad:
+    if out.requires_grad and not (query.is_cpu or torch.compiler.is_compiling()):
         out.register_hook(lambda grad: None if grad is None else _aligned(grad))
     if out.requires_grad and p == 0 and not torch.compiler.is_compiling():
         out = _SecondOrder.apply(out, query, key, value, mask, scale, is_causal)
@@ -239,13 +250,13 @@ def low_rank_linear(
 
 
 def linear_cross_entropy(x: Tensor, linear_weight: Any, linear_bias: Any, *rest: Any) -> Tensor:
-    target, weight, is_summed, ignore_index, smoothing = rest
+    target, weight, reduction, ignore_index, smoothing = rest
     logits = x if linear_weight is None else F.linear(x, linear_weight, linear_bias)
     return F.cross_entropy(
         logits.float(),
         target,
         None if weight is None else weight.float(),
         ignore_index=ignore_index,
-        reduction="sum" if is_summed else "none",
+        reduction=reduction,
         label_smoothing=smoothing,
     )

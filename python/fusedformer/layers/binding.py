@@ -6,7 +6,14 @@ from torch import nn
 
 from fusedformer.layers.activations import activation_name
 from fusedformer.layers.description import Adapted, Dense, Dropout, Norm, Opaque, Projection, Scale
-from fusedformer.layers.inspection import LORA, has_own_tensors, is_observed, is_plain, is_stock
+from fusedformer.layers.inspection import (
+    LORA,
+    has_own_tensors,
+    is_conv1d,
+    is_observed,
+    is_plain,
+    is_stock,
+)
 from fusedformer.layers.int8_weight import Int8Weight
 from fusedformer.layers.norms import as_norm
 
@@ -14,8 +21,10 @@ _DINOV2 = "transformers.models.dinov2.modeling_dinov2"
 
 
 def projection(module: Any) -> Projection:
-    is_transposed = is_stock(module, "transformers.pytorch_utils", ("Conv1D",))
-    if (is_transposed or is_plain(module, nn.Linear)) and not has_own_tensors(module):
+    is_transposed = is_conv1d(type(module))
+    if is_plain(module, type(module) if is_transposed else nn.Linear) and not has_own_tensors(
+        module
+    ):
         return dense(module, is_transposed=is_transposed)
     return (_lora(module) if is_stock(module, LORA, ("Linear",)) else None) or opaque(module)
 
@@ -92,7 +101,7 @@ def is_tokenwise(module: Any) -> bool:
         return all(map(is_tokenwise, (module.original_module, *module.modules_to_save.values())))
     is_known = (
         cls in (nn.Linear, nn.Dropout, nn.Identity, nn.Embedding)
-        or (cls.__module__.startswith("transformers.") and cls.__name__ == "Conv1D")
+        or is_conv1d(cls)
         or as_norm(module) is not None
     )
     return is_known and not (is_observed(module) or has_own_tensors(module))

@@ -76,6 +76,11 @@ def is_stock(module: Any, source: str, names: Sequence[str]) -> bool:
     return cls.__name__ in names and cls.__module__ == source and is_plain(module, cls)
 
 
+def is_conv1d(cls: type) -> bool:
+    """transformers' linear layer that stores its weight the other way round."""
+    return (cls.__module__, cls.__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
 def can_be_skipped(layer: nn.Module) -> bool:
     """Whether its stack may run this layer's arithmetic without calling it."""
     return is_plain(layer, type(layer)) and layer._compiled_call_impl is None

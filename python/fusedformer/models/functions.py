@@ -13,16 +13,15 @@ from torch import Tensor, is_grad_enabled, strided
 from fusedformer import backends
 from fusedformer.backends import cpu
 from fusedformer.ops import tracing
-from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm
+from fusedformer.ops.add_norm import add_layer_norm, add_rms_norm, is_small_layer_norm
 from fusedformer.ops.arguments import ArgumentError
 from fusedformer.ops.attention import attention
 from fusedformer.ops.linear import linear as fused_linear
 from fusedformer.ops.tracing import PLAIN_TENSORS
 
 # The least work that wins back our Python: about 5 µs for a call, and 40 µs for an autograd node.
-# Products count multiply-adds, and norms elements. Each pair is without and with gradients.
+# These count multiply-adds. Each pair is without and with gradients.
 _LEAST_PRODUCT, _LEAST_HALF_PRODUCT = (1 << 19, 1 << 22), (1 << 19, 1 << 28)
-_LEAST_LAYER_NORM = 1 << 16, 1 << 19
 # A narrower product leaves most of a vector's lanes empty.
 _LEAST_WIDTH = 16
 
@@ -37,11 +36,6 @@ def leaves_product_to_torch(x: Tensor, weight: Tensor) -> bool:
         return cpu.torch_is_as_fast_alone(x)
     least = _LEAST_PRODUCT if x.dtype is torch.float32 else _LEAST_HALF_PRODUCT
     return x.numel() * weight.shape[0] < least[1] or weight.shape[0] < _LEAST_WIDTH
-
-
-def is_small_layer_norm(x: Tensor) -> bool:
-    least = _LEAST_LAYER_NORM[is_grad_enabled()] if x.is_cpu else backends.SMALL
-    return x.numel() < least and backends.forced is None
 
 
 def _takes(x: Any, *weights: Any, under_compile: bool = False) -> bool:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedformer.layers.half_weight import HalfWeight
+from fusedformer.layers.inspection import is_conv1d
 from fusedformer.layers.int8_weight import Int8Weight
 from fusedformer.layers.norms import as_norm
 from fusedformer.layers.provenance import source_module
@@ -15,6 +16,7 @@ from fusedformer.models.fused_module import FusedAlone
 from fusedformer.models.interception import outside_interception
 from fusedformer.models.logits import stand_in
 from fusedformer.ops import tracing
+from fusedformer.ops.add_norm import is_small_layer_norm
 from fusedformer.ops.int8_linear import int8_linear
 
 _UNPATCHED = {
@@ -85,7 +87,7 @@ class FusedTorchNorm(FusedLeaf):
             self.original.forward in _UNPATCHED
             and "weight" in own
             and "bias" in own
-            and functions.is_small_layer_norm(x)
+            and is_small_layer_norm(x)
         ):
             return F.layer_norm(x, self.normalized_shape, own["weight"], own["bias"], self.eps)
         return None
@@ -113,10 +115,7 @@ class FusedRmsNorm(FusedLeaf):
 
 def leaf_mixin(module: nn.Module) -> type[FusedLeaf] | None:
     cls = type(module)
-    if cls is nn.Linear or (cls.__module__, cls.__name__) == (
-        "transformers.pytorch_utils",
-        "Conv1D",
-    ):
+    if cls is nn.Linear or is_conv1d(cls):
         return FusedProjection
     if cls is nn.LayerNorm or cls is nn.RMSNorm:
         return FusedTorchNorm

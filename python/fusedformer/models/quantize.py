@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fusedformer.layers.description import Dense
 from fusedformer.layers.half_weight import HalfWeight, halved
 from fusedformer.layers.inference_only import MayBeQuantized, first_int8_weight, guard
+from fusedformer.layers.inspection import is_conv1d
 from fusedformer.layers.int8_weight import Int8Weight, parameter_from
 from fusedformer.layers.memo import forget
 from fusedformer.models.fuse import fuse, module_of
@@ -126,15 +127,12 @@ def _groups(root: nn.Module) -> list[_Group]:
 
 
 def _products_of(module: nn.Module) -> list[Dense]:
-    is_conv1d = any(
-        (cls.__module__, cls.__name__) == ("transformers.pytorch_utils", "Conv1D")
-        for cls in type(module).__mro__
-    )
+    is_transposed = any(map(is_conv1d, type(module).__mro__))
     if isinstance(module, nn.MultiheadAttention):
         found = [Dense(module, (name, "in_proj_bias")) for name in _ATTENTION_WEIGHTS]
     else:
-        is_product = is_conv1d or isinstance(module, nn.Linear)
-        found = [Dense(module, is_transposed=is_conv1d)] if is_product else []
+        is_product = is_transposed or isinstance(module, nn.Linear)
+        found = [Dense(module, is_transposed=is_transposed)] if is_product else []
     return [
         x
         for x in found

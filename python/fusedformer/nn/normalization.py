@@ -3,7 +3,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fusedformer.layers.drop_in import DropIn, instead_of, leaf_for_fx
-from fusedformer.ops.add_norm import add_layer_norm
+from fusedformer.ops import tracing
+from fusedformer.ops.add_norm import add_layer_norm, is_small_layer_norm
 from fusedformer.ops.arguments import invalid
 
 fx.wrap("add_layer_norm")
@@ -19,6 +20,9 @@ class LayerNorm(DropIn, nn.LayerNorm):
         shape, weight, bias = self.normalized_shape, self.weight, self.bias
         if input.shape[-len(shape) :] != shape:
             raise invalid("LayerNorm", "input", f"end in the shape {shape}", input)
+        has_one_dtype = weight is None or weight.dtype is input.dtype
+        if has_one_dtype and tracing.active() is None and is_small_layer_norm(input):
+            return F.layer_norm(input, shape, weight, bias, self.eps)
         if len(shape) == 1:
             return add_layer_norm(input, None, weight, bias, self.eps)
         flat = [None if parameter is None else parameter.flatten() for parameter in (weight, bias)]

@@ -22,6 +22,9 @@ from fusedformer.reference import add_norm as reference
 from fusedformer.reference.dropout import dropout
 from fusedformer.reference.gradients import Gradients, Tensors, differentiate
 
+# The elements that win back our Python, without and with an autograd node.
+_LEAST_ON_A_CPU = 1 << 16, 1 << 19
+
 
 def add_layer_norm(
     x: Tensor,
@@ -97,6 +100,12 @@ def _add_norm(
     if not return_sum:
         return results[0]
     return results[0], (results[1] if wants_sum else x).to(dtype)
+
+
+def is_small_layer_norm(x: Tensor) -> bool:
+    """Whether torch's own is faster, with nothing to fuse into it."""
+    least = _LEAST_ON_A_CPU[torch.is_grad_enabled()] if x.is_cpu else backends.SMALL
+    return x.numel() < least and backends.forced is None
 
 
 def drop(x: Tensor, dropout_p: float) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedformer import backends
 from fusedformer.backends import torch_ops
-from fusedformer.ops import samples
+from fusedformer.ops import samples, tracing
 from fusedformer.ops.arguments import as_matrix, dense_like, floating_shape, invalid
 from fusedformer.ops.autocast import autocast_lower, autocasts
 from fusedformer.ops.linear import check_layer, linear, sample_layer
@@ -18,6 +18,8 @@ from fusedformer.reference.precision import widened
 
 _NAME = "linear_cross_entropy"
 _REDUCTIONS = ("mean", "sum", "none")
+# On a CPU, fewer do not win back the Python that runs our tiles.
+_LEAST_LOGITS = {torch.float32: 1 << 19, torch.bfloat16: 1 << 10, torch.float16: 1 << 10}
 
 
 def linear_cross_entropy(
@@ -63,6 +65,10 @@ def wide_loss(
         classes = check_layer(_NAME, x.dtype, classes, linear_weight, linear_bias, names)
     _check(x, classes, target, weight, reduction, ignore_index, smoothing)
     is_summed, flat = reduction != "none", target.reshape(-1).long()
+    if _has_few_logits(x, classes):
+        arguments = as_matrix(x), linear_weight, linear_bias, flat, weight
+        loss = torch_ops.linear_cross_entropy(*arguments, reduction, ignore_index, smoothing)
+        return loss if is_summed else loss.view(target.shape)
     # Computing gradients along with a sum saves making the logits again. Float16 has to wait for
     # the loss's scale, without which small probabilities would vanish.
     hurries = is_summed and linear_weight is not None and x.dtype is not torch.float16
@@ -81,6 +87,12 @@ def wide_loss(
     # As in torch, the mean of nothing is NaN, and its gradients are zeros.
     is_empty = count == 0
     return (loss / (count + is_empty)).masked_fill(is_empty, math.nan)
+
+
+def _has_few_logits(x: Tensor, classes: int) -> bool:
+    if not x.is_cpu or backends.forced or backends.ON_CPU[0] != "cpu" or tracing.active():
+        return False
+    return x.numel() * classes < _LEAST_LOGITS.get(x.dtype, 0) * x.shape[-1]
 
 
 def _counted(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
@@ -143,7 +155,9 @@ class _LinearCrossEntropy(Op):
         return (reference.linear_cross_entropy(*args[:-1]),)
 
     def on_torch(self, *args: Any) -> Tensors:
-        return (torch_ops.linear_cross_entropy(*args[:-1]),)
+        return (
+            torch_ops.linear_cross_entropy(*args[:5], "sum" if args[5] else "none", *args[6:8]),
+        )
 
     def is_small(self, args: Sequence[Any]) -> bool:
         x, linear_weight = args[:2]
