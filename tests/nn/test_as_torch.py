@@ -42,6 +42,11 @@ BLOCKS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _even_for_small_norms(monkeypatch):
+    monkeypatch.setattr("fusedformer.ops.add_norm._LEAST_ON_A_CPU", (0, 0))
+
+
 class One(nn.Module):
     def __init__(self, inner):
         super().__init__()

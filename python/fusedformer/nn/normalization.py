@@ -15,14 +15,18 @@ class LayerNorm(DropIn, nn.LayerNorm):
 
     stock = nn.LayerNorm
 
-    @instead_of(stock)
     def forward(self, input: Tensor) -> Tensor:
+        if type(input) is Tensor and tracing.active() is None and is_small_layer_norm(input):
+            weight = self._parameters.get("weight")
+            if weight is not None and weight.dtype is input.dtype:
+                return nn.LayerNorm.forward(self, input)
+        return self._fused(input)
+
+    @instead_of(stock)
+    def _fused(self, input: Tensor) -> Tensor:
         shape, weight, bias = self.normalized_shape, self.weight, self.bias
         if input.shape[-len(shape) :] != shape:
             raise invalid("LayerNorm", "input", f"end in the shape {shape}", input)
-        has_one_dtype = weight is None or weight.dtype is input.dtype
-        if has_one_dtype and tracing.active() is None and is_small_layer_norm(input):
-            return F.layer_norm(input, shape, weight, bias, self.eps)
         if len(shape) == 1:
             return add_layer_norm(input, None, weight, bias, self.eps)
         flat = [None if parameter is None else parameter.flatten() for parameter in (weight, bias)]
