@@ -144,8 +144,11 @@ def queries_kernel(
                     q, grad, k, v, bias, dropout, place, queries, keys, shift, scale, edge, C
                 )
                 grad_scores = weights * grad_factor * (grad_weights - delta[:, None])
-                total = tl.dot(grad_scores.to(k.dtype), k, total, input_precision=C.precision)
-                if k.dtype == tl.float32:
+                if k.dtype != tl.float32:
+                    total = tl.dot(grad_scores.to(k.dtype), k, total, input_precision=C.precision)
+                else:
+                    # A run of its own for each tile. Triton would make an addition one long chain.
+                    total -= tl.dot(-grad_scores, k, input_precision=C.precision)
                     mean_key = tl.dot(weights * factor, k, mean_key, input_precision=C.precision)
                     left_over += tl.sum(grad_scores, 1)
         if q.dtype == tl.float32:
