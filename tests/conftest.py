@@ -76,6 +76,11 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _fuses_even_few_logits(monkeypatch):
+    monkeypatch.setattr("fusedformer.ops.cross_entropy._LEAST_LOGITS", {})
+
+
 @pytest.fixture
 def no_reference(monkeypatch):
     """Fails the test if the reference, or torch, runs in a kernel's place."""

@@ -9,6 +9,7 @@ from torch.distributed.fsdp import fully_shard
 
 import fusedformer as ff
 from conformance import kernel_calls
+from fusedformer.ops import cross_entropy
 from tiny_bert import batch, pair, tokens_computed
 
 HEADS = ["BertForSequenceClassification", "BertForMaskedLM"]
@@ -35,6 +36,7 @@ def train(model, inputs):
 
 
 def worker(rank, strategy, folder):
+    cross_entropy._LEAST_LOGITS.clear()  # as in the tests' own process
     dist.init_process_group(
         "gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2
     )

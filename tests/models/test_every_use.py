@@ -68,8 +68,7 @@ class Use:
 
 
 @pytest.fixture(params=USES)
-def use(request, monkeypatch):
-    monkeypatch.setattr("fusedformer.ops.cross_entropy._LEAST_LOGITS", {})
+def use(request):
     return Use(request.param)
 
 

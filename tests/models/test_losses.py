@@ -20,11 +20,6 @@ LANGUAGE_MODELS = [
 KINDS = ["LlamaForCausalLM", "BertForMaskedLM", "BartForConditionalGeneration"]
 
 
-@pytest.fixture(autouse=True)
-def _even_for_few_logits(monkeypatch):
-    monkeypatch.setattr("fusedformer.ops.cross_entropy._LEAST_LOGITS", {})
-
-
 def training_pair(head, skip_logits, **options):
     fused, stock = pair(head, **options)
     # Only the model itself, so that no dropout is on.

@@ -98,7 +98,7 @@ def test_float16_keeps_small_probabilities_under_a_loss_scale():
 
 def test_a_sum_takes_three_products_of_the_labelled_rows_and_can_go_back_twice():
     x, weight = (torch.randn(n, 8, requires_grad=True) for n in (30, 50))
-    with ff.backend("cpu"), kernel_calls() as calls:
+    with kernel_calls() as calls:
         loss = ff.linear_cross_entropy(x, weight, targets(30, 50))
         first = torch.autograd.grad(loss * 2, (x, weight), retain_graph=True)
         second = torch.autograd.grad(loss * 2, (x, weight))
@@ -113,7 +113,8 @@ def test_a_sum_takes_three_products_of_the_labelled_rows_and_can_go_back_twice()
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize(("rows", "is_ours"), [(30, False), (11_000, True)])
-def test_few_logits_are_left_to_torch(reduction, rows, is_ours):
+def test_few_logits_are_left_to_torch(reduction, rows, is_ours, monkeypatch):
+    monkeypatch.undo()
     options = {"target": targets(rows, 50), "reduction": reduction, "label_smoothing": 0.1}
     with kernel_calls() as calls:
         conform(

@@ -23,9 +23,7 @@ ROWS, WIDTH = 2**21 + 3, 1024
         lambda ops, x: ops.attention(x[:1, :2].expand(8 * len(x), 2), x[:1, :2], x[:1, :128]).view(
             x.shape
         ),
-        lambda ops, x: (rotary if ops is ff else ops.rotary)(
-            x[None], *x[0, :128].view(2, 1, 1, 64)
-        )[0],
+        lambda ops, x: (rotary if ops is ff else ops.rotary)(x[None], *[x[None, :, :64]] * 2)[0],
     ],
     ids=["softmax", "add_layer_norm", "linear", "attention", "rotary"],
 )

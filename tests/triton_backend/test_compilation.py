@@ -62,7 +62,7 @@ def test_the_main_configurations_use_the_hardware_and_do_not_spill(architecture)
         assert kernel["stack"] == 0, kernel
 
 
-@architectures("sm_89")
+@architectures()
 def test_every_entry_of_the_table_fits(architecture):
     kernels = compiled(architecture, "whole_table")
     assert_runnable(kernels, architecture)
@@ -82,7 +82,7 @@ def test_unusual_sizes_and_dtypes_compile(architecture):
     assert "add_norm._wide_statistics" in {kernel["name"] for kernel in kernels}
 
 
-@architectures("sm_90")
+@architectures()
 def test_tf32_when_torch_allows_it(architecture):
     kernels = compiled(architecture, "tf32")
     assert_runnable(kernels, architecture)
