@@ -20,6 +20,7 @@ import torch
 from fusedformer.backends import cpu as cpu
 from fusedformer.backends import cuda_library
 from fusedformer.backends.protocol import Kernels
+from fusedformer.ops.tracing import constant_when_compiling
 
 REFERENCE, TORCH = "reference", "torch"
 _MODULES = {
@@ -101,12 +102,9 @@ def serving(
     return ON_CPU if device.type == "cpu" else (TORCH,)
 
 
+@constant_when_compiling
 def _serving_gpu(op: str, index: int, kind: str) -> tuple[str, ...]:
     return _ask_gpu(op, index, kind)
-
-
-# What torch.compiler.assume_constant_result sets, without the second that importing it takes.
-vars(_serving_gpu)["_dynamo_marked_constant"] = True
 
 
 @cache

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedformer.triton.launch import Float, Int, Pointer, Tile, dense, launch, power_of_two
+from fusedformer.triton.softmax import shift_for
 
 _WIDEST_BLOCK = 4096
 
@@ -66,7 +67,7 @@ def _cross_entropy(
         inside = col < width
         x = tl.load(logits + col, inside, other=-float("inf")).to(tl.float32)
         grown = tl.maximum(largest, tl.max(x, 0))
-        shift = tl.where(grown == -float("inf"), 0.0, grown)
+        shift = shift_for(grown)
         total, largest = total * tl.exp(largest - shift) + tl.sum(tl.exp(x - shift), 0), grown
         if SMOOTHS:
             weight = _weight(weights, col, inside)
