@@ -19,8 +19,8 @@ import torch
 
 from fusedformer.backends import cpu as cpu
 from fusedformer.backends import cuda_library
+from fusedformer.backends.compiling import constant_when_compiling
 from fusedformer.backends.protocol import Kernels
-from fusedformer.ops.tracing import constant_when_compiling
 
 REFERENCE, TORCH = "reference", "torch"
 _MODULES = {

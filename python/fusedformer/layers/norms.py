@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
+from fusedformer.backends.compiling import constant_when_compiling
 from fusedformer.layers.description import Norm, NormKind
 from fusedformer.layers.provenance import source_module
-from fusedformer.ops.tracing import constant_when_compiling
 
 # kind -> the original's folder and class, the methods that do its arithmetic, and its epsilon
 _ORIGINALS = {

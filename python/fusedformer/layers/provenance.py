@@ -17,8 +17,8 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from fusedformer.backends.compiling import constant_when_compiling
 from fusedformer.layers import hub_kernels
-from fusedformer.ops.tracing import constant_when_compiling
 
 _LIBRARIES = {"fusedformer", "kernels", "peft", "sentence_transformers", "torch", "transformers"}
 _ACTIVATIONS = "transformers.activations"  # whose `gelu` is an instance of a module

@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from fusedformer.backends.compiling import constant_when_compiling
 from fusedformer.layers.drop_in import twin_of
 from fusedformer.layers.inference_only import MayBeQuantized
 from fusedformer.layers.provenance import foreign_code_behind
 from fusedformer.models.families import BY_MODULE
 from fusedformer.models.families.schema import Family
-from fusedformer.ops.tracing import constant_when_compiling
 
 Call = dict[str, Any]
 

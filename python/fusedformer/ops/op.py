@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedformer import backends
 from fusedformer.backends import REFERENCE, TORCH, torch_products
+from fusedformer.backends.compiling import constant_when_compiling
 from fusedformer.ops import first_use, tracing
 from fusedformer.ops.arguments import ArgumentError
 from fusedformer.ops.samples import Operand, Sample
@@ -246,7 +247,7 @@ class Op:
         )
 
 
-@tracing.constant_when_compiling
+@constant_when_compiling
 def _passes(use: tuple[Any, ...], operands: tuple[Any, ...], options: tuple[Any, ...]) -> bool:
     """Takes plain tuples, which is all that `torch.compile` can hand over."""
     sample = Sample(tuple(x and Operand(*x) for x in operands), options)

@@ -4,8 +4,7 @@ Every shortcut asks here: calling C++ directly, using a kernel at all, packing a
 graph, and replacing a module's code. A mode that is not listed gets the most cautious answer.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch._C import (
@@ -93,9 +92,3 @@ def _transform(compiling: bool) -> str | None:
     if compiling:
         return "ONNX export" if torch.onnx.is_in_onnx_export() else None
     return "torch.jit.trace" if _is_tracing() else None
-
-
-def constant_when_compiling[Function: Callable[..., Any]](function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the second that importing it takes."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
