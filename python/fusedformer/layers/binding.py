@@ -22,9 +22,8 @@ _DINOV2 = "transformers.models.dinov2.modeling_dinov2"
 
 def projection(module: Any) -> Projection:
     is_transposed = is_conv1d(type(module))
-    if is_plain(module, type(module) if is_transposed else nn.Linear) and not has_own_tensors(
-        module
-    ):
+    expected = type(module) if is_transposed else nn.Linear
+    if is_plain(module, expected) and not has_own_tensors(module):
         return dense(module, is_transposed=is_transposed)
     return (_lora(module) if is_stock(module, LORA, ("Linear",)) else None) or opaque(module)
 

@@ -53,7 +53,9 @@ class TrainedLayer(Encoding):
         self.layer, self.leaves = layer, [y for x in leaves_of(layer) for y in _weighted_parts(x)]
         if not _is_common(layer, self.leaves):
             raise Unsupported
-        super().__init__([Layer(tuple(map(_without_adapters, layer.sublayers)))])
+        bare = Layer(tuple(map(_without_adapters, layer.sublayers)))
+        super().__init__([bare])
+        self._attention: Any = bare.sublayers[0].body
         rows = list(map(self._extras, layer.sublayers))
         dropouts = [p for x in layer.sublayers for p in (x.body.dropout, x.dropout)]  # type: ignore[union-attr]
         dropouts += [x.dropout for x in leaves_of(layer) if isinstance(x, Adapted)]
@@ -138,8 +140,7 @@ class TrainedLayer(Encoding):
         return call in self._suited
 
     def key_width(self) -> int:
-        attention: Any = _without_adapters(self.layer.sublayers[0]).body
-        return outputs_of(separate_projections(attention)[1])
+        return outputs_of(separate_projections(self._attention)[1])
 
     def leaves_in(self, weights: Sequence[Tensor]) -> list[Any]:
         """Each leaf's weight and bias."""
