@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -69,6 +70,14 @@ def pytest_collection_modifyitems(config, items):
     others = [item for item in items if ("emulated" in item.nodeid) != emulated_gpu.IS_LOADED]
     config.hook.pytest_deselected(items=others)
     items[:] = [item for item in items if ("emulated" in item.nodeid) == emulated_gpu.IS_LOADED]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would spend a second on the libraries and the tests
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings would report a leak
 
 
 @pytest.fixture(autouse=True)

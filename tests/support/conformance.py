@@ -193,12 +193,15 @@ def kernel_calls():
         ) as profile,
     ):
         yield calls
-    for event in profile.events():
-        if event.name == "fusedformer::layers_cpu":
+    # `profile.events()` would take ten times as long as the block, to build a tree of them all.
+    events = profile.profiler.kineto_results.events()
+    ours = [x for x in events if x.name().startswith("fusedformer::") and x.name().endswith("_cpu")]
+    for event in sorted(ours, key=lambda x: x.start_ns()):
+        name = event.name().removeprefix("fusedformer::").removesuffix("_cpu")
+        if name == "layers":
             calls += [("layer", shape) for shape in loops.pop(0)]
-        elif event.name.startswith("fusedformer::") and event.name.endswith("_cpu"):
-            name = event.name.removeprefix("fusedformer::").removesuffix("_cpu")
-            calls.append((name, tuple(event.input_shapes[0])))
+        else:
+            calls.append((name, tuple(event.shapes()[0])))
 
 
 def nodes_behind(out):

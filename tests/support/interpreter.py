@@ -7,6 +7,7 @@ masked lane that has no `other`, or lets one program touch what another has writ
 import os
 import runpy
 import sys
+from dataclasses import replace
 
 os.environ["TRITON_INTERPRET"] = "1"
 
@@ -37,6 +38,12 @@ def cast(builder, x, dtype):
         return _cast(builder, _widened(x), dtype)
     rounded = torch.from_numpy(np.array(x.data, np.float32)).bfloat16()
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def erf(builder, x):
+    """The original calls Python for each element."""
+    exact = torch.from_numpy(np.array(x.data, np.float64)).erf()
+    return TensorHandle(exact.numpy().astype(x.data.dtype), x.dtype.scalar)
 
 
 def dot(builder, a, b, start, *rest):
@@ -120,6 +127,11 @@ def call(function, *args, **kwargs):
 
 InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
 InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = load, store
+InterpreterBuilder.create_erf = erf
+# It works out these conditions, and then does not assert them.
+interpreter.interpreter_builder.options = replace(
+    interpreter.interpreter_builder.options, sanitize_overflow=False
+)
 GridExecutor.__call__ = run
 InterpretedFunction.__call__ = call
 
