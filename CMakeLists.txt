@@ -36,7 +36,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon)
 endif()
 
-add_bindings(bindings cpu_products int8 threads)
+add_bindings(bindings cpu_products int8 places threads)
 
 # Apart from the bindings, because torch's headers hold a pybind11 of their own.
 find_package(pybind11 CONFIG REQUIRED)

@@ -33,6 +33,30 @@ bool holds_values(const py::list& tables, const py::list& expected, bool by_type
   return next == count;
 }
 
+std::uint64_t changes_seen = 0;
+
+// Python has room for a few watchers only. Without one this is negative.
+int watcher() {
+  static const int id = [] {
+    const int added = PyDict_AddWatcher([](PyDict_WatchEvent event, auto...) {
+      changes_seen += event != PyDict_EVENT_DEALLOCATED;
+      return 0;
+    });
+    PyErr_Clear();
+    return added;
+  }();
+  return id;
+}
+
+void watch(const py::list& tables) {
+  for (const py::handle table : tables) {
+    if (watcher() >= 0 && PyDict_Watch(watcher(), table.ptr()) < 0) throw py::error_already_set();
+  }
+}
+
+// Stays the same only while every dict that is watched does.
+std::uint64_t changes() { return changes_seen += watcher() < 0; }
+
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
@@ -49,6 +73,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("select_instruction_set", &select_instruction_set);
   m.def("has_avx512_bf16", &has_avx512_bf16);
   m.def("holds_values", &holds_values);
+  m.def("watch", &watch);
+  m.def("changes", &changes);
   m.def("prepare_output", [](std::uintptr_t address, ff::Index bytes) {
     prepare_output(reinterpret_cast<void*>(address), bytes);
   });

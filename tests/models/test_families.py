@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import re
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ import transformers
 
 import fusedformer as ff
 from conformance import conform_modules, heavy, kernel_calls
+from fusedformer.layers.chain import Chain
 from fusedformer.models.fused_module import FusedModule
 from fusedformer.models.layer import FusedLayer
 from tiny_models import HEADS, check, inputs_for, layers_run, pair, tensors, tokens_in_layers
@@ -387,6 +389,17 @@ def test_gradient_checkpointing(head, use_reentrant):
     with kernel_calls() as plain_calls:
         torch.testing.assert_close(found, gradients(plain))
     assert len(layers_run(calls)) == 2 * len(layers_run(plain_calls))
+
+
+@pytest.mark.parametrize("head", ONE_OF_EACH)
+def test_training_hands_over_whole_stacks_as_inference_does(head):
+    def chains(model):
+        with patch.object(Chain, "run", autospec=True, side_effect=Chain.run) as run:
+            model(**inputs_for(model))
+        return [len(call.args[0].layers) for call in run.call_args_list]
+
+    model = pair(head)[0]
+    assert chains(model.train()) == chains(model.eval()) != []
 
 
 @pytest.mark.parametrize("head", [x for x in ONE_OF_EACH if "Wav" not in x])  # never pickled

@@ -47,7 +47,10 @@ def forget(module: nn.Module) -> None:
 
 class _Memo:
     """Every attribute, child, hook, class and configuration by identity, every weight by its type,
-    and the code that `provenance` has reviewed. Comparing takes about 3 µs for a BERT layer."""
+    and the code that `provenance` has reviewed.
+
+    A layer has a hundred dicts, which a model's weights push out of the cache. So Python reports
+    changes to them, and they are compared only after one."""
 
     def __init__(self, root: nn.Module, found: dict[Any, Any]) -> None:
         self.found = found
@@ -69,16 +72,27 @@ class _Memo:
         self._weight_tables = [state["_parameters"] for state in states]
         self._weight_types = _values(self._weight_tables, type)
         self._owners, self._names, self._code = reviewed_attributes(self._classes)
+        self._changes_checked: int | None = None
+        extension.watch(self._tables + self._weight_tables)
 
     def holds(self, root: nn.Module) -> bool:
         return (
             extension.holds_values([root.__dict__], self._root_values, False)
-            and extension.holds_values(self._tables, self._values, False)
-            and extension.holds_values(self._weight_tables, self._weight_types, True)
+            and self._tables_hold()
             and self._containers == self._contents
             and [type(root), *map(type, self._children)] == self._classes
             and list(map(getattr, self._owners, self._names)) == self._code
         )
+
+    def _tables_hold(self) -> bool:
+        changes = extension.changes()
+        if changes == self._changes_checked or (
+            extension.holds_values(self._tables, self._values, False)
+            and extension.holds_values(self._weight_tables, self._weight_types, True)
+        ):
+            self._changes_checked = changes
+            return True
+        return False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy finds its own

@@ -8,11 +8,13 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from fusedformer.backends.compiling import constant_when_compiling
 from fusedformer.layers.description import Norm, NormKind
-from fusedformer.layers.provenance import source_module
+from fusedformer.layers.provenance import TORCHS_FORWARDS, source_module
+from fusedformer.ops.add_norm import is_small_layer_norm
 
 # kind -> the original's folder and class, the methods that do its arithmetic, and its epsilon
 _ORIGINALS = {
@@ -69,3 +71,13 @@ def _code(function: Callable[..., Any] | None) -> Any:
     if code is None:
         return None
     return code.co_code, code.co_names, code.co_consts, code.co_argcount
+
+
+def small_layer_norm(module: Any, stock: Any, x: Tensor) -> Tensor | None:
+    """What `stock.forward` gives, where that is torch's LayerNorm and faster than ours. Reading
+    the weights directly, and not through `Module.__getattr__`, pays for the test."""
+    own = module._parameters
+    is_usual = stock.forward in TORCHS_FORWARDS and "weight" in own and "bias" in own
+    if is_usual and is_small_layer_norm(x):
+        return F.layer_norm(x, module.normalized_shape, own["weight"], own["bias"], module.eps)
+    return None

@@ -91,6 +91,12 @@ def source_module(function: Any) -> str:
     return names["__name__"] if function.__code__.co_filename == names.get("__file__") else ""
 
 
+# For a quick test that they are not patched.
+TORCHS_FORWARDS = {
+    cls.forward for cls in (nn.Linear, nn.LayerNorm) if source_module(cls.forward) == cls.__module__
+}
+
+
 @constant_when_compiling
 def is_library_function(function: Any) -> bool:
     return all(is_library(source_module(x)) for x in _wrappers(function))

@@ -8,20 +8,15 @@ from torch import Tensor, nn
 from fusedformer.layers.half_weight import HalfWeight
 from fusedformer.layers.inspection import is_conv1d
 from fusedformer.layers.int8_weight import Int8Weight
-from fusedformer.layers.norms import as_norm
-from fusedformer.layers.provenance import source_module
+from fusedformer.layers.norms import as_norm, small_layer_norm
+from fusedformer.layers.provenance import TORCHS_FORWARDS
 from fusedformer.layers.steps import STEPS
 from fusedformer.models import functions
 from fusedformer.models.fused_module import FusedAlone
 from fusedformer.models.interception import outside_interception
 from fusedformer.models.logits import stand_in
 from fusedformer.ops import tracing
-from fusedformer.ops.add_norm import is_small_layer_norm
 from fusedformer.ops.int8_linear import int8_linear
-
-_UNPATCHED = {
-    cls.forward for cls in (nn.Linear, nn.LayerNorm) if source_module(cls.forward) == cls.__module__
-}
 
 
 class FusedLeaf(FusedAlone):
@@ -52,7 +47,7 @@ class FusedProjection(FusedLeaf):
         if (logits := stand_in(self, x, self._project)) is not None:
             return logits
         own = self._parameters
-        if self.original.forward in _UNPATCHED and "bias" in own:
+        if self.original.forward in TORCHS_FORWARDS and "bias" in own:
             weight = own.get("weight")
             if type(weight) is nn.Parameter and functions.leaves_product_to_torch(x, weight):
                 return F.linear(x, weight, own["bias"])
@@ -82,15 +77,7 @@ class FusedTorchNorm(FusedLeaf):
     eps: Any
 
     def shortcut(self, x: Tensor) -> Tensor | None:
-        own = self._parameters
-        if (
-            self.original.forward in _UNPATCHED
-            and "weight" in own
-            and "bias" in own
-            and is_small_layer_norm(x)
-        ):
-            return F.layer_norm(x, self.normalized_shape, own["weight"], own["bias"], self.eps)
-        return None
+        return small_layer_norm(self, self.original, x)
 
     def on_kernels(self, x: Any) -> Tensor | None:
         own = self._parameters

@@ -60,7 +60,7 @@ def real_tokens(mask: Tensor, samples: int) -> Flags | None:
     if not can_pack(mask):
         return None
     if mask.dim() == 2:
-        return read_flags(mask != 0)
+        return read_flags(mask.cpu() != 0)  # in this order, for a launch less
     known, flags = _already_read.get()
     if known is mask or mask.requires_grad:
         return flags if known is mask else None

@@ -68,13 +68,18 @@ def bind_stack(stack: Any, has_memory: bool) -> BoundStack:
     has_fixed_order = layers.count(layers[0]) == layers.count(layers[-1]) == 1 and not drops_layers
     found = found._replace(first=bound[0], has_fixed_order=has_fixed_order)
     is_looped_by_us = isinstance(paths, schema.Encoder)
-    # In training a layer's call may be checkpointed.
     if (has_fixed_order or is_looped_by_us) and all(
-        not x.training and can_be_skipped(x) for x in layers
+        can_be_skipped(x) and not _is_checkpointed(x, stack) for x in layers
     ):
         chain = Chain([one.chain.layers[0] for one in bound])
         return found._replace(has_fixed_order=True, whole=bound[0]._replace(chain=chain))
     return found
+
+
+def _is_checkpointed(layer: nn.Module, stack: nn.Module) -> bool:
+    """transformers is renaming its gradient checkpointing to activation checkpointing."""
+    flags = (y for x in (layer, stack) if x.training for y in vars(x).items())
+    return any(name.endswith("_checkpointing") and value for name, value in flags)
 
 
 def _obstacle_around(stack: Any) -> str | None:

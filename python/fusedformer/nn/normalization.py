@@ -3,8 +3,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fusedformer.layers.drop_in import DropIn, instead_of, leaf_for_fx
+from fusedformer.layers.norms import small_layer_norm
 from fusedformer.ops import tracing
-from fusedformer.ops.add_norm import add_layer_norm, is_small_layer_norm
+from fusedformer.ops.add_norm import add_layer_norm
 from fusedformer.ops.arguments import invalid
 
 fx.wrap("add_layer_norm")
@@ -16,11 +17,12 @@ class LayerNorm(DropIn, nn.LayerNorm):
     stock = nn.LayerNorm
 
     def forward(self, input: Tensor) -> Tensor:
-        if type(input) is Tensor and tracing.active() is None and is_small_layer_norm(input):
+        out = None
+        if type(input) is Tensor and tracing.active() is None:
             weight = self._parameters.get("weight")
             if weight is not None and weight.dtype is input.dtype:
-                return nn.LayerNorm.forward(self, input)
-        return self._fused(input)
+                out = small_layer_norm(self, nn.LayerNorm, input)
+        return self._fused(input) if out is None else out
 
     @instead_of(stock)
     def _fused(self, input: Tensor) -> Tensor:

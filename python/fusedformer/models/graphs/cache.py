@@ -103,14 +103,15 @@ class Graphs:
             if self._recorder is None:
                 self._recorder = Recorder(inputs[0].device)
             with self._recorder.turn():
-                # What inference mode makes, torch's own state for graphs too, only it can write.
-                with torch.inference_mode(False), torch.no_grad():
-                    graph = self._graphs.get(key)
-                    buffers = _fill(graph.inputs if graph else _buffers(inputs, rows), inputs)
-                    if graph is None:
+                if graph := self._graphs.get(key):
+                    _fill(graph.inputs, inputs)
+                else:
+                    # Only inference mode can write what it makes, torch's state for graphs too.
+                    with torch.inference_mode(False), torch.no_grad():
+                        buffers = _fill(_buffers(inputs, rows), inputs)
                         recorded = self._recorder.record(lambda: function(*buffers))
-                        graph = self._graphs[key] = _Graph(buffers, *recorded)
-                    graph.replay()
+                    graph = self._graphs[key] = _Graph(buffers, *recorded)
+                graph.replay()
                 return copy_out(graph.result)
 
     def _forget(self) -> None:

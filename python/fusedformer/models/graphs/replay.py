@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedformer import backends
+from fusedformer.backends.private_ops import private_op
 from fusedformer.layers.chain import Chain
 from fusedformer.layers.context import Context, Mask, Pool
 from fusedformer.layers.packing import Packing, can_pack
@@ -16,15 +16,10 @@ from fusedformer.models.graphs import cache
 from fusedformer.models.graphs.buckets import place
 from fusedformer.ops import tracing
 
-# Where and how a weight lies, which assigning to its `data` changes.
-_PLACE = Tensor.data_ptr, Tensor.stride, attrgetter("shape"), attrgetter("dtype")
+# Assigning to a weight's `data` changes this. New values at its address need no new graph.
+hash_of_places = private_op("hash_of_places")
 # Set while the model around an encoder is run for a graph of its own.
 in_whole_model = ContextVar("in a whole model's graph", default=False)
-
-
-def places_of(weights: list[Tensor]) -> list[Any]:
-    """A graph reads weights by their addresses, so new values there need no new graph."""
-    return [list(map(read, weights)) for read in _PLACE]
 
 
 def settings() -> tuple[Any, ...]:
@@ -66,7 +61,7 @@ def replay(
         return chain.run(tokens[None], Context(Mask(table), own, packs_attention=True), pools)[0]
 
     out = graphs.run(
-        places_of(weights),
+        hash_of_places(weights),
         (bucket, pools, settings(), tokens.dtype, tokens.device, tokens.shape[-1]),
         inputs if table is None else [*inputs, table],
         bucket.tokens,

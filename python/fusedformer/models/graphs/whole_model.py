@@ -17,7 +17,7 @@ from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.fused_module import Call
 from fusedformer.models.graphs.buckets import MOST_TOKENS
 from fusedformer.models.graphs.cache import Graphs
-from fusedformer.models.graphs.replay import can_replay, in_whole_model, places_of, settings
+from fusedformer.models.graphs.replay import can_replay, hash_of_places, in_whole_model, settings
 from fusedformer.models.needed_tokens import tokens_needed_from
 
 
@@ -91,7 +91,7 @@ def replay_model(model: nn.Module, encoder: Any, call: Call, forward: Callable[.
 
     shapes = ids.shape, ids.device, *(x.dtype for x in inputs.values())
     return found.graphs.run(
-        places_of([x for table in found.tables for x in table.values() if x is not None]),
+        hash_of_places([x for table in found.tables for x in table.values() if x is not None]),
         (shapes, tokens_needed_from(encoder), settings(), *options.values()),
         list(inputs.values()),
         len(ids),
