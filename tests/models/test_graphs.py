@@ -124,6 +124,13 @@ def test_a_change_around_the_encoder_is_noticed(where, change):
     assert_agree(fused, stock, inputs)
 
 
+def test_a_hook_on_alberts_first_projection_runs_at_each_call(where):
+    (fused, stock), calls = models(where, "AlbertModel"), []
+    fused.encoder.embedding_hidden_mapping_in.register_forward_hook(lambda *_: calls.append(1))
+    assert_agree(fused, stock, batch([6], where))
+    assert len(calls) == 3
+
+
 @pytest.mark.parametrize("name", ["token_type_ids", "position_ids"])
 def test_a_whole_models_graph_reads_every_input(where, name):
     fused, stock = models(where, "BertModel")

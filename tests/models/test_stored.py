@@ -9,6 +9,7 @@ import torch
 
 import fusedformer as ff
 from conformance import assert_same_but_for_a_step, kernel_calls
+from tiny_bert import tokens_computed
 
 # Written by 0.2.0, with torch 2.14, transformers 5.27 and sentence-transformers 6.3.
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
@@ -43,7 +44,7 @@ def test_a_stored_model_is_fused_and_gives_what_it_gave(name):
     for model in (stored["model"], pickle.loads(pickle.dumps(stored["model"]))):
         with kernel_calls() as calls:
             torch.testing.assert_close(repeat_call(model, stored), stored["expected"])
-        assert torch.Size(calls[0][1][:-1]).numel() == TOKENS[name]
+        assert tokens_computed(calls) == TOKENS[name]
 
 
 @pytest.mark.parametrize("name", ["bert-classifier", "gpt2", "sentence-encoder", "t5"])

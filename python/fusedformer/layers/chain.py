@@ -89,8 +89,12 @@ class Chain:
                 found[index] = TrainedLayer(layer)
         return found
 
+    def reads_only_weights(self) -> bool:
+        """And so calls no module, and draws no random number."""
+        return self._program is not None
+
     def weights(self) -> list[Tensor] | None:
-        """None unless the layers read nothing else, call no module and draw no random number."""
+        """None unless it reads only those."""
         return None if self._program is None else self._program.weights()
 
     def run(

@@ -15,6 +15,7 @@ from fusedformer.models.families.paths import find
 from fusedformer.models.fused_module import Call, FusedModule
 from fusedformer.models.graphs.whole_model import replay_model
 from fusedformer.models.padding import call_knowing, input_of, real_tokens, token_mask
+from fusedformer.models.queries import bound_for
 
 
 class FusedBaseModel(FusedModule):
@@ -26,13 +27,13 @@ class FusedBaseModel(FusedModule):
             return super().forward(*args, **kwargs)
         call = self._by_name(args, kwargs)
         if call.get("attention_mask") is None:
-            return self._without_padding(call)
+            return self._run(call, None)
         mask = token_mask(call)
         is_usual = mask is not None and self._makes_the_usual_mask(call)
         if mask is None or (real := real_tokens(mask, len(mask)) if is_usual else None) is None:
             return super().forward(*args, **kwargs)
         if real.all():
-            return self._without_padding(call | {"attention_mask": None})
+            return self._run(call, None)
         samples, length = mask.shape
         visible = mask.to(input_of(call).device, torch.bool, non_blocking=True)[:, None, None]
         is_finite = self.config._attn_implementation == "eager"
@@ -44,16 +45,17 @@ class FusedBaseModel(FusedModule):
         visible = visible.expand(samples, 1, length, length)
         # A finite mask over every key of a sample hides none of them.
         known = real if not is_finite or real.any(1).all() else None
-        return call_knowing(
-            visible, known, partial(super().forward, **call | {"attention_mask": visible})
-        )
+        return call_knowing(visible, known, partial(self._run, call, visible))
 
     def _stack(self) -> Any:
         return find(self, self.family.bases[self.original.__name__])
 
-    def _without_padding(self, call: Call) -> Any:
-        out = replay_model(self, self._stack(), call, super().forward)
-        return super().forward(**call) if out is None else out
+    def _run(self, call: Call, mask: Tensor | None) -> Any:
+        if (bound := bound_for(self, call)) is None:
+            return super().forward(**call | {"attention_mask": mask})
+        inputs = call["input_ids"], call.get("token_type_ids")
+        replayed = replay_model(bound, *inputs) if mask is None else None
+        return bound.output_class(*replayed or bound.run(*inputs, mask))
 
     def _makes_the_usual_mask(self, call: Call) -> bool:
         config = self.config

@@ -5,7 +5,6 @@ import sys
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from fusedformer.layers.memo import remembered
 from fusedformer.layers.packing import Flags, can_pack
@@ -14,7 +13,7 @@ from fusedformer.models.families.paths import find
 from fusedformer.models.fused_module import Call
 from fusedformer.models.graphs.buckets import MOST_TOKENS
 from fusedformer.models.graphs.cache import Graphs
-from fusedformer.models.graphs.replay import can_replay, in_whole_model, replay
+from fusedformer.models.graphs.replay import can_replay, replay
 from fusedformer.models.layer import Plan, run_layers
 from fusedformer.models.padding import score_mask
 from fusedformer.models.stack import BoundStack, FusedStack
@@ -51,10 +50,7 @@ class FusedEncoder(FusedStack):
     def _run(self, call: Call, stack: BoundStack, plan: Plan) -> Any:
         x = call["hidden_states"]
         if plan.ends is not None:
-            entry = find(self, self._description.entry)
-            last = self._loop(
-                x if entry is None else entry(x), call.get("attention_mask"), stack, plan
-            )
+            last = self._enter_loop(x, call.get("attention_mask"), stack, plan)
             if not call.get("return_dict", "return_dict" not in self._positional):
                 return (last,)
             return self._output_class()(last_hidden_state=last)
@@ -68,13 +64,20 @@ class FusedEncoder(FusedStack):
             return last, *out[1:]
         return dataclasses.replace(out, last_hidden_state=last)
 
+    def run_unseen(self, x: Tensor, mask: Tensor | None, stack: BoundStack) -> Tensor:
+        """The last hidden states, for a caller that has found no obstacle."""
+        plan = self._plan({"hidden_states": x, "attention_mask": mask}, stack, True)
+        return self._enter_loop(x, mask, stack, plan)
+
+    def _enter_loop(self, x: Tensor, mask: Tensor | None, stack: BoundStack, plan: Plan) -> Tensor:
+        entry = find(self, self._description.entry)
+        return self._loop(x if entry is None else entry(x), mask, stack, plan)
+
     def _output_class(self) -> Any:
         return getattr(sys.modules[self.family.module], self._description.output_class)
 
     def _loop(self, x: Tensor, mask: Tensor | None, stack: BoundStack, plan: Plan) -> Tensor:
         packed = plan.packing if plan.packs_attention else None
-        if self.cuda_graphs and not is_compiling() and in_whole_model.get():
-            mask = None  # in a capture, transformers makes one that hides nothing
         if self.cuda_graphs and plan.whole is not None and packed is not None and can_replay(x):
             out = replay(self.graphs(), plan.whole.chain, x, packed, plan.pools, self._table)
             if out is not None:

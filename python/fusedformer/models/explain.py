@@ -15,12 +15,12 @@ from fusedformer.models.coverage import leaves_in, products, share_fused
 from fusedformer.models.encoder import FusedEncoder
 from fusedformer.models.families.schema import DisentangledModel, Generator, PoolingHead
 from fusedformer.models.fuse import fusable_as, module_of, refusal
-from fusedformer.models.graphs.whole_model import graphs_recorded
 from fusedformer.models.heads import FusedGenerator, FusedPoolingHead, FusedTokenHead
 from fusedformer.models.interception import FusedCaller
 from fusedformer.models.layer import FusedLayer
 from fusedformer.models.leaves import FusedLeaf, FusedProjection
 from fusedformer.models.pipeline import FusedPipeline
+from fusedformer.models.queries import bound_model
 from fusedformer.models.sentence_encoder import FusedSentenceEncoder
 from fusedformer.models.stack import FusedStack
 from fusedformer.nn.transformer import DROP_INS, TransformerEncoder
@@ -67,7 +67,7 @@ def explain(model: Any) -> Report:
 
 def _graphs_of(encoder: FusedEncoder, root: nn.Module) -> int:
     bases = (x for x in root.modules() if isinstance(x, FusedBaseModel) and encoder in x.children())
-    return len(encoder.graphs()) + sum(graphs_recorded(base, encoder) for base in bases)
+    return len(encoder.graphs()) + sum(len(x.graphs) for x in map(bound_model, bases) if x)
 
 
 def _grouped(statuses: Iterable[tuple[str, str]]) -> Iterator[str]:

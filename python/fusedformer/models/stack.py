@@ -143,7 +143,7 @@ class FusedStack(FusedModule):
             return super().forward(*args, **kwargs)
         call = self._by_name(args, kwargs)
         stack = self.bound(call)
-        return self._run(call, stack, self._plan(call, stack))
+        return self._run(call, stack, self._plan(call, stack, self.obstacle(call, stack) is None))
 
     def bound(self, call: Call) -> BoundStack:
         return remembered(self, bind_stack, call.get("encoder_hidden_states") is not None)
@@ -158,9 +158,8 @@ class FusedStack(FusedModule):
             return "layer 0 is not fully fused"
         return stack.obstacle
 
-    def _plan(self, call: Call, stack: BoundStack) -> Plan:
-        is_unseen, active = self.obstacle(call, stack) is None, tracing.active()
-        plan = NO_PLAN
+    def _plan(self, call: Call, stack: BoundStack, is_unseen: bool) -> Plan:
+        plan, active = NO_PLAN, tracing.active()
         if is_unseen and stack.has_fixed_order and not torch.compiler.is_compiling():
             plan = Plan(ends=(stack.layers[0], stack.layers[-1]), whole=stack.whole, calls=[])
         # Layers must know these also when a checkpoint is recomputed, outside the caller's mode.

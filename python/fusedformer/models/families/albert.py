@@ -4,6 +4,7 @@ from typing import Any
 
 from fusedformer.models.families.schema import (
     Attention,
+    BaseModel,
     Encoder,
     Family,
     FeedForward,
@@ -50,4 +51,10 @@ ALBERT = Family(
         "AlbertForMultipleChoice": _POOLING_HEAD,
     },
     bases={"AlbertModel": "encoder"},
+    base_model=BaseModel(
+        bypassed={"embeddings": "AlbertEmbeddings"},
+        output_class="BaseModelOutputWithPooling",
+        pooler="pooler",
+        pooler_activation="pooler_activation",
+    ),
 )

@@ -2,6 +2,7 @@
 
 from fusedformer.models.families.schema import (
     Attention,
+    BaseModel,
     Description,
     Encoder,
     Family,
@@ -51,7 +52,17 @@ def reader_head(prefix: str, base: str, reader: str, reader_class: str) -> Pooli
     return PoolingHead({base: f"{prefix}Model"}, f"{base}.encoder", reader, prefix + reader_class)
 
 
-def _family(name: str, folder: str, prefix: str, heads: dict[str, Description]) -> Family:
+def _pooled_model(prefix: str, counts_tokens: bool = False) -> BaseModel:
+    return BaseModel(
+        bypassed={"embeddings": f"{prefix}Embeddings", "pooler?": f"{prefix}Pooler"},
+        output_class="BaseModelOutputWithPoolingAndCrossAttentions",
+        counts_tokens=counts_tokens,
+    )
+
+
+def _family(
+    name: str, folder: str, prefix: str, base_model: BaseModel, heads: dict[str, Description]
+) -> Family:
     classes = {
         "Layer": Layer(
             _attention(prefix, "attention", "Self"),
@@ -66,6 +77,7 @@ def _family(name: str, folder: str, prefix: str, heads: dict[str, Description]) 
         folder,
         {prefix + cls: description for cls, description in classes.items()},
         {f"{prefix}Model": "encoder"},
+        base_model=base_model,
     )
 
 
@@ -75,13 +87,14 @@ def _roberta(name: str, folder: str, prefix: str) -> Family:
         "ForSequenceClassification": classifier,
         "ForMultipleChoice": pooler_head(prefix, "roberta"),
     }
-    return _family(name, folder, prefix, heads)
+    return _family(name, folder, prefix, _pooled_model(prefix, counts_tokens=True), heads)
 
 
 BERT = _family(
     "BERT",
     "bert",
     "Bert",
+    _pooled_model("Bert"),
     {
         "LMPredictionHead": TokenHead(
             {"transform": "BertPredictionHeadTransform"},
@@ -102,6 +115,12 @@ ELECTRA = _family(
     "ELECTRA",
     "electra",
     "Electra",
+    BaseModel(
+        bypassed={"embeddings": "ElectraEmbeddings"},
+        output_class="BaseModelOutputWithPastAndCrossAttentions",
+        projection="embeddings_project",
+        pooler=None,
+    ),
     {
         "ForSequenceClassification": reader_head(
             "Electra", "electra", "classifier", "ClassificationHead"

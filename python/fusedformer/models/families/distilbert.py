@@ -1,5 +1,6 @@
 from fusedformer.models.families.schema import (
     Attention,
+    BaseModel,
     Encoder,
     Family,
     FeedForward,
@@ -39,4 +40,10 @@ DISTILBERT = Family(
         "DistilBertForMultipleChoice": _POOLING_HEAD,
     },
     bases={"DistilBertModel": "transformer"},
+    base_model=BaseModel(
+        bypassed={"embeddings": "Embeddings"},
+        output_class="BaseModelOutput",
+        has_token_types=False,
+        pooler=None,
+    ),
 )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedformer.models.families.bert import feed_forward, pooler_head, reader_head
-from fusedformer.models.families.schema import Attention, Encoder, Family, Layer
+from fusedformer.models.families.schema import Attention, BaseModel, Encoder, Family, Layer
 
 
 def _relative_bias(encoder: Any, length: int) -> Tensor:
@@ -40,4 +40,10 @@ MPNET = Family(
         "MPNetForMultipleChoice": pooler_head("MPNet", "mpnet"),
     },
     bases={"MPNetModel": "encoder"},
+    base_model=BaseModel(
+        bypassed={"embeddings": "MPNetEmbeddings", "pooler?": "MPNetPooler"},
+        output_class="BaseModelOutputWithPooling",
+        has_token_types=False,
+        counts_tokens=True,
+    ),
 )

@@ -125,6 +125,20 @@ class DisentangledEncoder(Encoder):
     """DeBERTa's, which makes its own mask, and embeds the distances between tokens."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class BaseModel:
+    """What a model with BERT's embeddings does around its `Encoder`. Paths start at the model."""
+
+    bypassed: Bypassed
+    output_class: str
+    has_token_types: bool = True
+    # As in RoBERTa, positions count the tokens that are not padding.
+    counts_tokens: bool = False
+    projection: Path | None = None
+    pooler: Path | None = "pooler.dense"
+    pooler_activation: Path = "pooler.activation"
+
+
 @dataclass(frozen=True)
 class DisentangledModel:
     """It asks its encoder for every layer's states, even where it returns only the last."""
@@ -195,6 +209,7 @@ class Family:
     bases: dict[str, Path] = field(default_factory=dict)
     # Of the forwards that are replaced, beyond those that every family may have.
     parameters: tuple[str, ...] = ()
+    base_model: BaseModel | None = None
     module: str = field(init=False)
 
     def __post_init__(self) -> None:
