@@ -47,6 +47,8 @@ def bind_stack(stack: Any, has_memory: bool) -> BoundStack:
     layers = paths.layers(stack) if callable(paths.layers) else list(find(stack, paths.layers))
     decodes = any(vars(x).get("is_causal") for layer in layers[:1] for x in layer.modules())
     found = BoundStack(layers, all(map(_takes_plan, layers)), decodes, stack.replaced_code())
+    if torch.compiler.is_compiling():  # which would trace all that follows, to skip nothing
+        return found._replace(obstacle="it is being compiled")
     call = {"encoder_hidden_states": True} if has_memory else {}
     bound: list[BoundLayer] = []
     for index, layer in enumerate(layers):
@@ -160,7 +162,7 @@ class FusedStack(FusedModule):
 
     def _plan(self, call: Call, stack: BoundStack, is_unseen: bool) -> Plan:
         plan, active = NO_PLAN, tracing.active()
-        if is_unseen and stack.has_fixed_order and not torch.compiler.is_compiling():
+        if is_unseen and stack.has_fixed_order:
             plan = Plan(ends=(stack.layers[0], stack.layers[-1]), whole=stack.whole, calls=[])
         # Layers must know these also when a checkpoint is recomputed, outside the caller's mode.
         # GPT-2 does not even tell them that their attention weights are wanted.

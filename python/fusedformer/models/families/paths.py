@@ -1,9 +1,11 @@
 """Finding a module's parts: submodules or plain attributes, by dotted path."""
 
+from functools import cache
 from typing import Any
 
 from torch import nn
 
+from fusedformer.backends.compiling import constant_when_compiling
 from fusedformer.layers.inspection import is_stock
 from fusedformer.layers.provenance import foreign_code
 
@@ -18,15 +20,27 @@ def find(module: Any, path: Path | None) -> Any:
     """None if it is missing."""
     if path is None:
         return None
-    for step in filter(None, path.rstrip("?").split(".")):
+    for names, may_be_missing in _steps(path):
         state, child = module.__dict__, None
-        for name in step.rstrip("?").split("|"):
+        for name in names:
             if child is None:
                 child = state[name] if name in state else state["_modules"].get(name)
-        if child is None and not step.endswith("?"):
+        if child is not None:
+            module = child
+        elif not may_be_missing:
             return None
-        module = module if child is None else child
     return module
+
+
+@constant_when_compiling
+def _steps(path: Path) -> tuple[tuple[tuple[str, ...], bool], ...]:
+    return _parse(path)
+
+
+@cache
+def _parse(path: Path) -> tuple[tuple[tuple[str, ...], bool], ...]:
+    steps = filter(None, path.rstrip("?").split("."))
+    return tuple((tuple(x.rstrip("?").split("|")), x.endswith("?")) for x in steps)
 
 
 def first_missing(module: nn.Module, description: Any) -> Path | None:
