@@ -154,6 +154,16 @@ FF_INLINE Vec rounded(Vec product) {
   return product;
 }
 
+// sum + a b. With 16 registers as assembly, or GCC would move an unrolled tile's sums around.
+FF_INLINE Vec add_product(Vec sum, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
 // sum + a0 b0 + a1 b1, where each lane of a and b holds two bfloat16 values. As assembly, so that
 // the rest of the AVX-512 code need not require the extension.
 inline constexpr bool kMayMultiplyPairs = kLanes == 16;
