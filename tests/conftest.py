@@ -54,11 +54,12 @@ TARGETS = {
 
 
 def _is_exhaustive(item):
-    """Triton's interpreter takes a third of the time. Its float16 runs the code of its bfloat16."""
+    """Triton's interpreter would take half of the ops' time. Each kernel has one source for all
+    dtypes, so float32 tries its logic, and the tests of every op its casts."""
     given = item.callspec.params if hasattr(item, "callspec") else {}
+    dtypes = ["float32", "bfloat16"] if item.path.name == "test_every_op.py" else ["float32"]
     return given.get("device") == "triton-interpreted" and (
-        given.get("dtype") == "float16"
-        or (given.get("dtype") == "bfloat16" and item.get_closest_marker("slow_to_interpret"))
+        given.get("dtype", "float32") not in dtypes or item.get_closest_marker("slow_to_interpret")
     )
 
 

@@ -11,7 +11,11 @@ from benchmarks.cpu.small_models import architectures, build
 
 ROWS = json.loads((RESULTS / "architectures.json").read_text())["results"]
 STABLE = [row["architecture"] for row in ROWS if "difference" in row and "instability" not in row]
-SAMPLE = random.Random(0).sample(STABLE, 16)
+SLOW = ("mimi", "sam_hq", "table-transformer")
+SAMPLE = [
+    pytest.param(kind, marks=[pytest.mark.exhaustive] * (kind in SLOW))
+    for kind in random.Random(0).sample(STABLE, 16)
+]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -150,7 +150,7 @@ def test_generate_gives_the_same_tokens(name):
     assert name != T5 or layers_run(calls)[0] == real_tokens(tokenizer)
 
 
-@pytest.mark.parametrize("name", [GPT2, T5])
+@pytest.mark.parametrize("name", [GPT2, pytest.param(T5, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("lora", ["none", "before fuse", "after fuse"])
 def test_trainer_follows_the_unfused_losses_and_saves(name, lora, tmp_path):
     def train(fuse):

@@ -89,6 +89,7 @@ def test_tf32_when_torch_allows_it(architecture):
     assert [kernel["tensor_cores"] for kernel in kernels] == [True] * 9
 
 
+@pytest.mark.exhaustive
 def test_a_new_batch_size_or_length_compiles_nothing():
     kernels = compiled("sm_90", "other_sizes")
     assert len(kernels) > 20
