@@ -71,12 +71,16 @@ def test_a_small_call_with_gradients_is_left_to_torch():
     assert torch.equal(fused(x), stock(x))
 
 
-@torch.no_grad()
-def test_a_bare_product_of_many_rows_is_left_to_mkl_on_avx2(monkeypatch):
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_small_weight_or_many_rows_are_left_to_mkl_on_avx2(monkeypatch, trains):
+    def is_ours(rows, outputs):
+        layer = ff.fuse(nn.Sequential(nn.Linear(256, outputs)))
+        with torch.set_grad_enabled(trains):
+            return kernels_in(lambda: layer(torch.randn(rows, 256))) == {"linear": 1}
+
+    assert is_ours(511, 256)
     monkeypatch.setattr(cpu, "_HAS_MKL_ON_AVX2", True)
-    layer = ff.fuse(nn.Sequential(nn.Linear(64, 64)))
-    assert kernels_in(lambda: layer(torch.randn(511, 64))) == {"linear": 1}
-    assert not kernels_in(lambda: layer(torch.randn(512, 64)))
+    assert (is_ours(511, 256), is_ours(511, 257), is_ours(512, 257)) == (False, True, trains)
 
 
 def test_autocast():

@@ -74,7 +74,7 @@ def _time(subject: Subject, trains: bool, compiles: bool) -> dict[str, float]:
     with torch.set_grad_enabled(trains):
         calls = {key: _call(x, inputs, trains) for key, x in contenders.items()}
         row = _row(race(calls, rounds=3, haste=20))
-        return row if row["ratio"] >= _CLOSE else _row(race(calls, rounds=9, haste=10, warm=True))
+        return row if row["ratio"] >= _CLOSE else _row(race(calls, rounds=15, haste=10, warm=True))
 
 
 def _row(seconds: dict[str, float]) -> dict[str, float]:

@@ -89,9 +89,14 @@ def torch_multiplies_faster(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def torch_is_as_fast_alone(x: Tensor) -> bool:
-    """With AVX2, MKL's float32 product of so many rows is up to 3% faster than ours."""
-    return x.numel() >= 512 * x.shape[-1] and x.dtype is torch.float32 and _HAS_MKL_ON_AVX2
+def torch_is_as_fast_alone(x: Tensor, weight: Tensor, trains: bool) -> bool:
+    """With AVX2, MKL's float32 product is up to a fifth faster than ours if the weight stays in L2,
+    and in inference level with it on many rows."""
+    return (
+        _HAS_MKL_ON_AVX2
+        and x.dtype is torch.float32
+        and (weight.numel() <= 1 << 16 or (not trains and x.numel() >= 512 * x.shape[-1]))
+    )
 
 
 def suits_layers(x: Tensor, query_weight: Tensor, head_size: int) -> bool:
