@@ -37,6 +37,7 @@ def statuses(stage):
     return {name: case["status"] for name, case in stage["cases"].items()}
 
 
+@pytest.mark.exhaustive
 def test_a_rehearsal_with_faults_and_its_adoption(tmp_path):
     pytest.importorskip("triton")
     stages = ["check", "cuda-tests", "inference", "training", "ops", "tune"]
