@@ -391,7 +391,7 @@ def test_gradient_checkpointing(head, use_reentrant):
     assert len(layers_run(calls)) == 2 * len(layers_run(plain_calls))
 
 
-@pytest.mark.parametrize("head", ONE_OF_EACH)
+@pytest.mark.parametrize("head", [*CLASSIFIERS[:3], "GPT2LMHeadModel", "T5Model", "LlamaModel"])
 def test_training_hands_over_whole_stacks_as_inference_does(head):
     def chains(model):
         with patch.object(Chain, "run", autospec=True, side_effect=Chain.run) as run:

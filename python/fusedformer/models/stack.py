@@ -64,15 +64,17 @@ def bind_stack(stack: Any, has_memory: bool) -> BoundStack:
         return found._replace(obstacle=obstacle)
     if found.obstacle or not layers:
         return found._replace(obstacle=found.obstacle or "there are no layers")
-    layerdrop = vars(stack).get("layerdrop", getattr(vars(stack).get("config"), "layerdrop", 0))
-    drops_layers = stack.training and layerdrop > 0
+    layerdrop = vars(stack).get("layerdrop", getattr(vars(stack).get("config"), "layerdrop", None))
+    # It may draw a number before each layer even to drop none. The layers' dropout must draw in
+    # turn with that, as it does when they are checkpointed.
+    draws = stack.training and layerdrop is not None
+    drops_layers = draws and layerdrop > 0
     # A layer knows that it is the first or the last only if it runs once.
     has_fixed_order = layers.count(layers[0]) == layers.count(layers[-1]) == 1 and not drops_layers
     found = found._replace(first=bound[0], has_fixed_order=has_fixed_order)
     is_looped_by_us = isinstance(paths, schema.Encoder)
-    if (has_fixed_order or is_looped_by_us) and all(
-        can_be_skipped(x) and not _is_checkpointed(x, stack) for x in layers
-    ):
+    are_skippable = all(can_be_skipped(x) and not _is_checkpointed(x, stack) for x in layers)
+    if (has_fixed_order or is_looped_by_us) and are_skippable and not draws:
         chain = Chain([one.chain.layers[0] for one in bound])
         return found._replace(has_fixed_order=True, whole=bound[0]._replace(chain=chain))
     return found
