@@ -50,6 +50,7 @@ void multiply_tiles(const Matrix& a, Block b, Index cols, Block c, bool accumula
 // The same in its other forms. With `quads`, four consecutive elements of `a` are broadcast at a
 // time, for a b too narrow to fill vectors: each column of b and c takes four lanes, for four
 // consecutive rows or partial sums. With `pairs`, each element of a and b is two bfloat16 values.
+// The rows of `a` must be contiguous.
 void multiply_tiles(const Matrix& a, Block b, Index lanes, Block c, bool accumulate,
                     Prefetcher* prefetcher, bool quads, bool pairs);
 

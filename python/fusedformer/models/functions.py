@@ -33,8 +33,10 @@ def leaves_product_to_torch(x: Tensor, weight: Tensor) -> bool:
     if x.numel() * weight.shape[0] < _LEAST_PRODUCT[0] or weight.shape[-1] < _LEAST_WIDTH:
         return True
     trains = is_grad_enabled() and (weight.requires_grad or x.requires_grad)
-    if (is_as_fast := cpu.torch_is_as_fast_alone(x, weight, trains)) or not trains:
-        return is_as_fast
+    if cpu.torch_is_as_fast_alone(x, weight, trains):
+        return True
+    if not trains:
+        return False
     least = _LEAST_PRODUCT if x.dtype is torch.float32 else _LEAST_HALF_PRODUCT
     return x.numel() * weight.shape[0] < least[1] or weight.shape[0] < _LEAST_WIDTH
 
