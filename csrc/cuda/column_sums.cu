@@ -51,10 +51,13 @@ void launch_sums(const ColumnSums& first, const ColumnSums& second, Context& con
 
 }  // namespace
 
-ColumnSums::ColumnSums(const Matrix& out, Index partial_rows, Context& context) : out(out) {
-  if (!out) return;
-  char* memory = reinterpret_cast<char*>(context.scratch(partial_rows * out.cols));
-  partials = {memory, Dtype::kFloat32, partial_rows, out.cols, out.cols, 1};
+Matrix partial_rows(Index rows, Index cols, Context& context) {
+  char* memory = reinterpret_cast<char*>(context.scratch(rows * cols));
+  return {memory, Dtype::kFloat32, rows, cols, cols, 1};
+}
+
+ColumnSums::ColumnSums(const Matrix& out, Index parts, Context& context) : out(out) {
+  if (out) partials = partial_rows(parts, out.cols, context);
 }
 
 void run(const SumOfRows& args, Context& context) {

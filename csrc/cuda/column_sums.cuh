@@ -6,12 +6,14 @@
 
 namespace ff::cuda {
 
+Matrix partial_rows(Index rows, Index cols, Context& context);
+
 struct ColumnSums {
   Matrix partials, out;  // both absent if the sums are not wanted
 
   ColumnSums() = default;
   // `out` is one row, or absent.
-  ColumnSums(const Matrix& out, Index partial_rows, Context& context);
+  ColumnSums(const Matrix& out, Index parts, Context& context);
 
   FF_INLINE explicit operator bool() const { return static_cast<bool>(out); }
 };
@@ -20,9 +22,8 @@ struct ColumnSums {
 void finish(const ColumnSums& first, const ColumnSums& second, Context& context);
 
 // Rows `first`, `first + step` and so on, with several of them on their way at once.
-template <int W, Dtype kKnown>
+template <int W, Dtype kKnown, int kAtOnce = W == 1 ? 16 : 4>
 FF_DEVICE Pack<W> sum_rows(const Matrix& x, Index first, Index step, Index col) {
-  constexpr int kAtOnce = W == 1 ? 16 : 4;
   Pack<W> sum = {};
   FF_ROLLED
   for (; col < x.cols && first < x.rows; first += kAtOnce * step) {

@@ -86,14 +86,15 @@ def test_three_projections_of_different_widths(randn, expect_use, plan):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
-@pytest.mark.parametrize("rows", [1, 100, 1300])
-def test_gradients_of_three_projections(randn, device, expect_use, layout, rows, monkeypatch):
-    """With many rows, the weights' last tiles are cut into pieces. Two weights are frozen."""
+@pytest.mark.parametrize(("rows", "keys"), [(1, 8), (100, 8), (1300, 8), (300, 392)])
+def test_gradients_of_three_projections(randn, device, expect_use, layout, rows, keys, monkeypatch):
+    """With many rows, the weights' last tiles are cut into pieces, and with many keys several
+    warps' columns make up a bias. A weight and a bias are frozen."""
     monkeypatch.setattr("fusedformer.backends.cuda.products_backward_on_cublas", None)
     monkeypatch.setattr("fusedformer.backends.cuda._MOST_ROWS_IN_BACKWARD", 1 << 20)
     rows, width = (rows, 200) if device == "cpu" else (13 * rows, 1096)
     layers = [
-        y for n in (136, 8, 72) for y in (arrange(randn(n, width, scale=0.1), layout), randn(n))
+        y for n in (136, keys, 72) for y in (arrange(randn(n, width, scale=0.1), layout), randn(n))
     ]
 
     def separately(x, *layers):

@@ -75,6 +75,7 @@ struct Corner {
 // `work` has `tiles()`, and for each its `steps(tile)` and a `job(tile)`. The loader calls
 // prefetch(stage, job) while the kernel before still runs, and then start_copies(stage, barrier,
 // job, step). A group calls begin(job, sums) before it multiplies, and finish(job, sums, patch).
+// The second group starts with `while_waiting()`, if there is one.
 template <class B, class Work>
 class Product {
  public:
@@ -110,7 +111,10 @@ class Product {
   FF_DEVICE void compute(int group) {
     follow_previous_kernel();
     const int first = blockIdx.x, blocks = gridDim.x;
-    if (group == 1) place_.leap(work_.steps(first));
+    if (group == 1) {
+      if constexpr (requires { work_.while_waiting(); }) work_.while_waiting();
+      place_.leap(work_.steps(first));
+    }
     FF_ROLLED
     for (int tile = first + group * blocks; tile < work_.tiles(); tile += B::kGroups * blocks) {
       const auto job = work_.job(tile);

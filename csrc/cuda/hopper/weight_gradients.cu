@@ -2,7 +2,8 @@
 //
 // One weight has too few tiles to fill the card, and their depth, the tokens, is long. So all the
 // weights share a launch, and the tiles that would make a last, thin wave are cut along their
-// depth. The second kernel adds up those pieces in order, and sums the rows for the biases.
+// depth. The group of warps that waits for its first turn meanwhile sums rows for the biases. The
+// second kernel adds up the pieces of both, in order.
 #include "cuda/column_sums.cuh"
 #include "cuda/hopper/product.cuh"
 
@@ -41,10 +42,41 @@ struct Schedule {
   }
 };
 
+// The first stage of the biases' gradients. `partials` has all their columns side by side, and
+// its row i sums every so many tokens from i on. Whole matrices would not fit the parameters.
+struct BiasSums {
+  static constexpr int kStrip = kWarp * kWide, kRowsAtOnce = 16;
+
+  char* grads[kMost];
+  Index row_strides[kMost];
+  int cols[kMost], tokens;
+  unsigned strips;
+  Matrix partials;
+
+  template <class T>
+  FF_DEVICE void run(unsigned warp, unsigned warps) const {
+    FF_ROLLED
+    for (unsigned task = warp; task < strips * unsigned(partials.rows); task += warps) {
+      const int part = task / strips, place = task % strips * kStrip + threadIdx.x % kWarp * kWide;
+      if (place >= partials.cols) continue;
+      int index = 0, col = place;
+      FF_ROLLED
+      while (col >= cols[index]) col -= cols[index++];
+      const Matrix grad{grads[index], kDtype<T>, tokens, cols[index], row_strides[index], 1};
+      store<kWide, Dtype::kFloat32>(
+          partials, part, place,
+          sum_rows<kWide, kDtype<T>, kRowsAtOnce>(grad, part, partials.rows, col));
+    }
+  }
+};
+
+constexpr int kWaitingWarps = kGroup / kWarp;
+
 struct Parameters {
   CUtensorMap for_rows[kMost], for_cols[kMost];
   Results results;
   Schedule schedule;
+  BiasSums biases;
 };
 
 template <class T>
@@ -87,6 +119,11 @@ struct Work {
     const auto& [row, col, result] = job.corner;
     stage.x.start_copy(filled, parameters.for_rows[result], row, job.first_step + step);
     stage.weight.start_copy(filled, parameters.for_cols[result], col, job.first_step + step);
+  }
+
+  FF_DEVICE void while_waiting() const {
+    parameters.biases.run<typename B::T>(blockIdx.x * kWaitingWarps + threadIdx.x % kGroup / kWarp,
+                                         gridDim.x * kWaitingWarps);
   }
 
   FF_DEVICE void begin(const Job&, typename B::Sums& sums) const {
@@ -183,6 +220,29 @@ Schedule schedule_for(Index tiles, Index tokens, Context& context) {
       unsigned(tiles - rest), unsigned(rest), unsigned(pieces), int(steps), int(each), partials};
 }
 
+// Leaves `biases` only the partial sums to add, unless so few blocks would be slower than they are.
+BiasSums first_stage_of(std::span<SumOfRows> biases, Index jobs, Context& context) {
+  const Index blocks = min(jobs, Index{context.card.multiprocessors});
+  if (biases.empty() || 2 * blocks < context.card.multiprocessors) return {};
+  BiasSums stage{};
+  Index cols = 0;
+  for (int i = 0; const auto& [grad, out] : biases) {
+    stage.grads[i] = grad.data;
+    stage.row_strides[i] = grad.row_stride;
+    cols += stage.cols[i++] = grad.cols;
+  }
+  stage.tokens = biases[0].x.rows;
+  stage.strips = ceil_div(cols, BiasSums::kStrip);
+  const Index parts = min(max(blocks * kWaitingWarps / stage.strips, Index{1}),
+                          ceil_div(stage.tokens, BiasSums::kRowsAtOnce));
+  stage.partials = partial_rows(parts, cols, context);
+  for (Index first = 0; auto& [grad, out] : biases) {
+    grad = stage.partials.block(0, first, parts, grad.cols);
+    first += grad.cols;
+  }
+  return stage;
+}
+
 }  // namespace
 
 void run(const WeightGradients& args, Context& context) {
@@ -213,10 +273,10 @@ void run(const WeightGradients& args, Context& context) {
   const Schedule schedule = sums.schedule = schedule_for(tiles, grad.rows, context);
   parameters.results = sums.results;
   parameters.schedule = schedule;
+  const Index jobs = schedule.whole + schedule.cut * schedule.pieces;
+  parameters.biases = first_stage_of(std::span(sums.biases, biases), jobs, context);
   with_half_type(grad.dtype, [&]<class T>() {
-    launch_product<Tiles<T>>(weight_gradients<Tiles<T>>,
-                             tiles - schedule.cut + schedule.cut * schedule.pieces, parameters,
-                             context);
+    launch_product<Tiles<T>>(weight_gradients<Tiles<T>>, jobs, parameters, context);
   });
   launch(finish_gradients, sums.blocks_of_biases + schedule.cut * kBlocksForTile, kThreads,
          kThreads * sizeof(Pack<kWide>), sums, context);
