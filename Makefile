@@ -20,7 +20,7 @@ WITH_SANITIZERS = ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)"
 
 .PHONY: demo test test-quick test-host test-emulated test-exhaustive test-sanitized test-oldest \
-	lint format bench
+	emulator lint format bench
 
 demo: $(VENV)/.models $(VENV)/.built
 	$(VENV)/bin/python examples/demo.py
@@ -42,12 +42,14 @@ test-exhaustive: $(VENV)/.test $(VENV)/.built
 	$(PYTEST) -m exhaustive $(PYTEST_ARGS)
 
 # The CUDA kernels on the host, under the sanitizers.
-test-emulated: $(VENV)/.test $(VENV)/.built
+test-emulated: $(VENV)/.test $(VENV)/.built emulator
+	FUSEDFORMER_EMULATOR=$(abspath $(EMULATOR))/libemulator.so $(WITH_SANITIZERS) \
+		$(PYTEST) --capture=sys $(PYTEST_ARGS)
+
+emulator: $(VENV)/.tools
 	cmake -G Ninja -S tests/emulator -B $(EMULATOR) --no-warn-unused-cli $(CMAKE_ARGS) \
 		-DTORCH_ROOT=$$($(VENV)/bin/python -c 'import torch; print(*torch.__path__)')
 	cmake --build $(EMULATOR)
-	FUSEDFORMER_EMULATOR=$(abspath $(EMULATOR))/libemulator.so $(WITH_SANITIZERS) \
-		$(PYTEST) --capture=sys $(PYTEST_ARGS)
 
 # The CPU kernels, in a second build, under the sanitizers.
 test-sanitized: $(VENV)/.test
@@ -58,11 +60,14 @@ test-sanitized: $(VENV)/.test
 		-m "not (large or heavy)" -k "cpu- and not bits" $(PYTEST_ARGS)
 
 # The newer hub's pytest plugin would not load beside the older hub.
-test-oldest: $(VENV)/.test $(VENV)/.built
-	$(PIP) --upgrade --no-warn-conflicts --target build/oldest "transformers==5.17.*"
+test-oldest: $(VENV)/.test $(VENV)/.built build/oldest/.installed
 	PYTHONPATH=build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist \
 		tests/models/test_families.py tests/models/test_graphs.py \
 		-k "not (backend or compile)" $(PYTEST_ARGS)
+
+build/oldest/.installed: $(VENV)/.tools pyproject.toml
+	$(PIP) --upgrade --no-warn-conflicts --target $(@D) "transformers==5.17.*"
+	touch $@
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .
