@@ -51,13 +51,8 @@ void launch_sums(const ColumnSums& first, const ColumnSums& second, Context& con
 
 }  // namespace
 
-Matrix partial_rows(Index rows, Index cols, Context& context) {
-  char* memory = reinterpret_cast<char*>(context.scratch(rows * cols));
-  return {memory, Dtype::kFloat32, rows, cols, cols, 1};
-}
-
-ColumnSums::ColumnSums(const Matrix& out, Index parts, Context& context) : out(out) {
-  if (out) partials = partial_rows(parts, out.cols, context);
+ColumnSums::ColumnSums(const Matrix& out, Index partial_rows, Context& context) : out(out) {
+  if (out) partials = fresh_matrix(partial_rows, out.cols, Dtype::kFloat32, context);
 }
 
 void run(const SumOfRows& args, Context& context) {

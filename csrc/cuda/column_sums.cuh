@@ -6,14 +6,12 @@
 
 namespace ff::cuda {
 
-Matrix partial_rows(Index rows, Index cols, Context& context);
-
 struct ColumnSums {
   Matrix partials, out;  // both absent if the sums are not wanted
 
   ColumnSums() = default;
   // `out` is one row, or absent.
-  ColumnSums(const Matrix& out, Index parts, Context& context);
+  ColumnSums(const Matrix& out, Index partial_rows, Context& context);
 
   FF_INLINE explicit operator bool() const { return static_cast<bool>(out); }
 };

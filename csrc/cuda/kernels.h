@@ -30,6 +30,12 @@ class Context {
   ~Context() = default;
 };
 
+// A dense matrix in scratch memory.
+inline Matrix fresh_matrix(Index rows, Index cols, Dtype dtype, Context& context) {
+  char* memory = reinterpret_cast<char*>(context.scratch(rows * cols * size_of(dtype) / 4));
+  return {memory, dtype, rows, cols, cols, 1};
+}
+
 // The derivative of an epilogue, applied to `x weight^T` in place of its `grad_out`.
 struct HiddenBackward {
   Matrix x, weight;

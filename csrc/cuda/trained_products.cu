@@ -2,11 +2,6 @@
 
 namespace ff::cuda {
 
-Matrix fresh_matrix(Index rows, Index cols, Dtype dtype, Context& context) {
-  float* memory = context.scratch(rows * cols * size_of(dtype) / 4);
-  return Arena(reinterpret_cast<char*>(memory)).take(rows, cols, dtype);
-}
-
 TrainedProducts::TrainedProducts(std::span<TrainedProduct> all, Dtype lower, Context& context)
     : lower_(lower), context_(context) {
   // Calls body(matrix, rows, columns, is transposed, factor) for each that has to be cast.

@@ -25,8 +25,6 @@ class Arena {
   Index bytes_ = 0;
 };
 
-Matrix fresh_matrix(Index rows, Index cols, Dtype dtype, Context& context);
-
 // Zeros make up a rank that TMA could not read.
 inline Index padded_rank(const Adapter& adapter) { return round_up(adapter.up.cols, 8); }
 

@@ -235,7 +235,7 @@ BiasSums first_stage_of(std::span<SumOfRows> biases, Index jobs, Context& contex
   stage.strips = ceil_div(cols, BiasSums::kStrip);
   const Index parts = min(max(blocks * kWaitingWarps / stage.strips, Index{1}),
                           ceil_div(stage.tokens, BiasSums::kRowsAtOnce));
-  stage.partials = partial_rows(parts, cols, context);
+  stage.partials = fresh_matrix(parts, cols, Dtype::kFloat32, context);
   for (Index first = 0; auto& [grad, out] : biases) {
     grad = stage.partials.block(0, first, parts, grad.cols);
     first += grad.cols;
